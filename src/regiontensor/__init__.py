@@ -1,0 +1,1 @@
+"""Convert and load model checkpoints with unchanged torch code."""

@@ -1,0 +1,1 @@
+"""Loop nests and their algebra. Nothing here knows about torch."""

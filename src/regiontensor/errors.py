@@ -1,0 +1,27 @@
+"""The two errors that users catch, and the line of their code that an operation came from."""
+
+import os
+import sys
+from types import FrameType
+
+_LIBRARIES = frozenset({"regiontensor", "torch", "einops", "functorch", "safetensors", "numpy", "copy", "contextlib"})
+
+
+class CheckpointError(Exception):
+    """A checkpoint cannot be read, written or loaded. The message names the file or tensor, and the cause."""
+
+
+class UnsupportedRegionOp(TypeError):
+    """An operation cannot run on symbolic tensors. The message names it, and the line that called it."""
+
+
+def user_line() -> str:
+    """`file:line` of the innermost caller outside this package and the tensor libraries."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame = frame.f_back
+    return f"{os.fspath(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def unsupported(operation: object, reason: str) -> UnsupportedRegionOp:
+    return UnsupportedRegionOp(f"{operation} at {user_line()}: {reason}")

@@ -1,0 +1,1 @@
+"""Checkpoint formats: from names to where their bytes lie."""

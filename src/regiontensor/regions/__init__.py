@@ -1,0 +1,1 @@
+"""Where each element of a tensor comes from: sources, expressions and blocks."""

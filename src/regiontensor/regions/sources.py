@@ -1,0 +1,52 @@
+"""The tensors that blocks read from, and the places where their values can be."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from regiontensor.regions.layout import Layout, Shape
+from regiontensor.storage.file import File
+
+
+class Extent(NamedTuple):
+    """The elements lie in a file, row-major and little-endian, from byte `position` on."""
+
+    file: File
+    position: int
+
+
+class Chunk(NamedTuple):
+    """A box of a source. Its first element lies at `extent`, and `strides` count elements from there."""
+
+    offsets: Shape
+    shape: Shape
+    strides: Shape
+    extent: Extent
+
+
+class Chunks(NamedTuple):
+    """The elements lie in boxes, none empty, that cover the source exactly once."""
+
+    chunks: tuple[Chunk, ...]
+
+
+class Unreadable(NamedTuple):
+    """The tensor is listed but has no values in torch. Using them raises `CheckpointError(reason)`."""
+
+    reason: str
+
+
+@dataclass(eq=False, slots=True)
+class Source:
+    """A tensor whose elements blocks address in row-major order."""
+
+    name: str
+    shape: Shape
+    dtype: torch.dtype
+    origin: Extent | Chunks | Unreadable | None
+    """None for a leaf made by hand, whose values are supplied by name."""
+
+    views: Mapping[str, Layout] | None = None
+    """Where a file stores views of a shared storage, the source is that storage and these are its named tensors."""

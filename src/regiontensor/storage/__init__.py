@@ -1,0 +1,1 @@
+"""Byte ranges in and out of files. Nothing here knows about tensors."""

@@ -1,0 +1,1 @@
+"""`RegionTensor`, and the rules that give each torch operation its blocks."""
