@@ -1,5 +1,6 @@
 """What the executor needs from anything that holds bytes."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -7,7 +8,17 @@ from contextlib import AbstractContextManager
 import numpy as np
 from numpy.typing import NDArray
 
+from regiontensor.errors import CheckpointError
+
 Positions = NDArray[np.int64]
+
+
+def changed(name: str) -> CheckpointError:
+    return CheckpointError(f"{name} was changed, cut short or removed after it was opened. Open the checkpoint again.")
+
+
+def missing(name: str) -> CheckpointError:
+    return CheckpointError(f"{name} does not exist. Check the path, and that the download or copy finished.")
 
 
 class Reader(ABC):
@@ -51,3 +62,15 @@ class File(ABC):
     def concurrency(self, position: int) -> int:
         """How many reads near `position` should be in flight to hide waiting: 0 if they only cost processor time."""
         return 0
+
+    @property
+    def base_name(self) -> str:
+        """The name within its directory."""
+        return os.path.basename(self.name)
+
+    def read_bytes(self, position: int, length: int) -> bytearray:
+        """One range, cut short where the file ends."""
+        data = bytearray(max(0, min(length, self.size - position)))
+        with self.open() as reader:
+            reader.read(position, [memoryview(data)])
+        return data

@@ -1,0 +1,97 @@
+"""The header of a safetensors file: a length, then JSON that says where each tensor lies in the rest."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import msgspec
+import torch
+
+from regiontensor.errors import CheckpointError
+from regiontensor.formats.dtypes import BITS, DTYPES
+from regiontensor.formats.validation import HEADER_LIMIT, check_unique_keys, checked_shape, damaged, parsing
+from regiontensor.regions.layout import Shape
+from regiontensor.regions.sources import Extent, Source, Unreadable
+from regiontensor.storage.file import File
+
+
+class Header(NamedTuple):
+    sources: dict[str, Source]
+    """In the order of their data."""
+
+    metadata: dict[str, object]
+
+
+class _Entry(msgspec.Struct, gc=False):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+_QUOTES_PER_ENTRY = 10
+_decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_entries = msgspec.json.Decoder(list[_Entry]).decode
+_decode_metadata = msgspec.json.Decoder(dict[str, object] | None).decode
+
+
+def read_safetensors(file: File, start: bytearray) -> Header:
+    """`start` holds the first bytes of the file: eight or more, if it has them."""
+    length = int.from_bytes(start[:8], "little")
+    if length > HEADER_LIMIT:
+        raise CheckpointError(
+            f"{file.name} is not a checkpoint, or is damaged: read as safetensors, its header takes {length:,} bytes, "
+            f"over the limit of {HEADER_LIMIT // 10**6} MB. Check the path, or download it again."
+        )
+    if 8 + length > file.size:
+        raise damaged(file, f"it is truncated, with {file.size:,} bytes where its header needs {8 + length:,}")
+    with parsing(file, "its header"):
+        if length and start[8:].lstrip()[:1] not in (b"{", b""):
+            raise ValueError("it is not a JSON object")
+        text = start[8 : 8 + length] if 8 + length <= len(start) else file.read_bytes(8, length)
+        members = _decode_object(text)
+        quotes, metadata = 0, None
+        if "__metadata__" in members:
+            raw = bytes(members.pop("__metadata__"))
+            quotes, metadata = 2 + raw.count(b'"'), _decode_metadata(raw)
+        entries = _decode_entries(b"[%b]" % b",".join(members.values()))
+        check_unique_keys(text, quotes + _QUOTES_PER_ENTRY * len(entries))
+        return Header(_sources(file, 8 + length, list(members), entries), metadata or {})
+
+
+def _sources(file: File, base: int, names: list[str], entries: list[_Entry]) -> dict[str, Source]:
+    ranges = [entry.data_offsets for entry in entries]
+    sources, end = {}, 0
+    new = tuple.__new__  # Twice as fast as calling a NamedTuple, and there can be 100,000 tensors.
+    for index in sorted(range(len(ranges)), key=ranges.__getitem__):
+        name, entry, (start, stop) = names[index], entries[index], ranges[index]
+        if start != end:
+            raise ValueError(f"{name!r} " + ("overlaps the bytes before it" if start < end else "follows a hole"))
+        shape, dtype, size, problem = _interpret(entry.dtype, entry.shape)
+        if stop - start != size and (size is not None or stop < start):
+            raise ValueError(f"{name!r} has {stop - start} bytes, which disagrees with {entry.dtype} {entry.shape}")
+        origin = Unreadable(f"{name!r} in {file.name} {problem}") if problem else new(Extent, (file, base + start))
+        sources[name] = Source(name, shape, dtype, origin)
+        end = stop
+    if base + end > file.size:
+        raise damaged(file, f"it is truncated, with {file.size:,} of its {base + end:,} bytes")
+    if base + end < file.size:
+        raise damaged(file, f"{file.size - base - end:,} bytes follow its last tensor")
+    return sources
+
+
+@lru_cache(maxsize=4096)
+def _interpret(name: str, shape: Shape) -> tuple[Shape, torch.dtype, int | None, str]:
+    """Torch's shape and dtype, the size in bytes if it is known, and what keeps torch from holding the values."""
+    count, size = math.prod(checked_shape(shape)), None
+    if name in BITS:
+        size, spare_bits = divmod(count * BITS[name], 8)
+        if spare_bits:
+            raise ValueError(f"{name} {shape} does not fill whole bytes")
+    if name not in DTYPES:
+        problem = f"has dtype {name}, which torch {torch.__version__} lacks. Leave it out, or upgrade torch."
+        return shape, torch.uint8, size, problem
+    if name == "F4":
+        if shape[-1] % 2:
+            return shape, torch.uint8, size, "has an odd number of F4 columns, and torch holds pairs. Leave it out."
+        shape = (*shape[:-1], shape[-1] // 2)
+    return shape, DTYPES[name], size, ""

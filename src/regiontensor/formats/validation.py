@@ -1,0 +1,78 @@
+"""Checks and refusals that the formats share."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from regiontensor.errors import CheckpointError
+from regiontensor.regions.layout import Shape
+from regiontensor.storage.file import File
+
+HEADER_LIMIT = 100_000_000
+"""In bytes, for a safetensors header or an index."""
+
+RANK_LIMIT = 64
+
+_START_LENGTH = 2**16
+
+
+def damaged(file: File, cause: str) -> CheckpointError:
+    return CheckpointError(f"{file.name} is damaged: {cause}. Download or save it again.")
+
+
+@contextmanager
+def parsing(file: File, part: str) -> Iterator[None]:
+    """Whatever goes wrong in the block is the fault of `part` of the file, which can hold anything at all."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except RecursionError:
+        raise damaged(file, f"{part} is nested too deeply") from None
+    except Exception as error:
+        raise damaged(file, f"{part} is malformed ({str(error)[:300] or type(error).__name__})") from None
+
+
+def read_start(file: File) -> bytearray:
+    """As many of the first bytes as come for the price of one. Refuses what a failed download leaves."""
+    start = file.read_bytes(0, min(file.gap, _START_LENGTH))
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{file.name} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    if start[:64].lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+        raise CheckpointError(f"{file.name} is a web page, not the weights. Use the address of the raw file.")
+    return start
+
+
+def check_unique_keys(text: bytes | bytearray, quotes: int) -> None:
+    """Refuse JSON with a repeated key, given the `quotes` that the parts which the decoder kept account for.
+
+    A key that was dropped leaves quotes over, so most texts are cleared without the slow parser.
+    """
+    if text.count(b'"') != quotes:
+        json.loads(text, object_pairs_hook=_refuse_repeats)
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
+    if len(dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"duplicate key {key!r}")
+
+
+def checked_naturals(sizes: Any) -> Shape:
+    """Sizes, offsets or strides from a file, as a tuple that torch will take."""
+    if len(sizes) > RANK_LIMIT:
+        raise ValueError(f"a tensor has {len(sizes)} dimensions, over the limit of {RANK_LIMIT}")
+    if not all(type(size) is int and 0 <= size < 2**59 for size in sizes):
+        raise ValueError("a size, offset or stride is not a natural number that torch can hold")
+    return tuple(sizes)
+
+
+def checked_shape(sizes: Any) -> Shape:
+    """Like `checked_naturals`, for sizes whose product must fit too, even when another of them is zero."""
+    shape = checked_naturals(sizes)
+    if math.prod(filter(None, shape)) >= 2**59:
+        raise ValueError(f"the shape {list(shape)} is too large for torch")
+    return shape

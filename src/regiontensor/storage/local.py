@@ -1,0 +1,181 @@
+"""Files on a mounted file system."""
+
+import mmap
+import os
+import stat
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from regiontensor.errors import CheckpointError
+from regiontensor.storage import system
+from regiontensor.storage.file import File, Positions, Reader, changed, missing
+from regiontensor.storage.ranges import Bytes, gather_range, merge, scatter
+
+# O_NONBLOCK only keeps a named pipe from hanging the call that would refuse it.
+_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+_DIRECT_SIZE = 2**20
+"""Uncached reads of this size or more bypass the page cache, in pieces of this size."""
+_LONG_RUN = 2**15
+"""From this length on, one system call for each run costs less than mapping its pages."""
+_FEW_RUNS = 16
+_DISK_CONCURRENCY = 16
+
+_thread = threading.local()
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    # A writer can set the modification time back, as `cp -p` does, but not the change time.
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def unreadable(name: str, error: OSError) -> CheckpointError:
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return missing(name)
+    return CheckpointError(f"{name} cannot be read: {error.strerror}. Check the path, its permissions and its disk.")
+
+
+class LocalFile(File):
+    """The file at `path` as it is now. Any later change to it makes reading fail."""
+
+    gap = 256
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        # Not `abspath`, which would drop a `..` that follows a symbolic link.
+        self.name = os.fspath(path) if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+        try:
+            descriptor = os.open(self.name, _FLAGS)
+        except OSError as error:
+            raise unreadable(self.name, error) from None
+        try:
+            status = os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise CheckpointError(f"{self.name} is not a regular file. Checkpoints are read from files, by byte range.")
+        self.size, self.version = status.st_size, _version(status)
+
+    def open(self) -> "LocalReader":
+        return LocalReader(self)
+
+    def concurrency(self, position: int) -> int:
+        with self.open() as reader:
+            return 0 if reader.is_cached(position, _DIRECT_SIZE) else _DISK_CONCURRENCY
+
+
+class LocalReader(Reader):
+    def __init__(self, file: LocalFile) -> None:
+        self.file = file
+
+    def __enter__(self) -> "LocalReader":
+        try:
+            self.descriptor = os.open(self.file.name, _FLAGS)
+        except FileNotFoundError:
+            raise changed(self.file.name) from None
+        except OSError as error:
+            raise unreadable(self.file.name, error) from None
+        if not self._is_current():
+            os.close(self.descriptor)
+            raise changed(self.file.name)
+        if system.LINUX:
+            # We ask for all that we need. Readahead would fetch the shards of other ranks.
+            os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        current = self._is_current()
+        os.close(self.descriptor)
+        if not current and error_type is None:
+            raise changed(self.file.name)
+
+    def _is_current(self) -> bool:
+        try:
+            return _version(os.fstat(self.descriptor)) == self.file.version
+        except OSError:  # NFS reports a replaced file as a stale handle.
+            return False
+
+    def is_cached(self, position: int, length: int) -> bool:
+        """Judged by one page of the range: another one each time, because asking can bring that page in."""
+        length = min(length, self.file.size - position)
+        return length <= 0 or system.is_cached(self.descriptor, position + time.perf_counter_ns() * 4099 % length)
+
+    def read(self, position: int, buffers: Sequence[memoryview]) -> None:
+        length = sum(map(len, buffers))
+        if length >= _DIRECT_SIZE and system.LINUX and not self.is_cached(position, length):
+            with suppress(OSError), system.bypassing_cache(self.descriptor):
+                if scatter(self._direct_pieces(position, position + length), buffers):
+                    return
+        try:
+            self._read_buffered(position, position + length, buffers)
+        except OSError as error:
+            raise unreadable(self.file.name, error) from None
+
+    def _read_buffered(self, position: int, stop: int, buffers: Sequence[memoryview]) -> None:
+        while position < stop:
+            count = _read_some(self.descriptor, buffers[: system.VECTOR_LIMIT], position)
+            position += count
+            if position == stop:
+                return
+            filled, rest = 0, count
+            while rest >= len(buffers[filled]):
+                rest -= len(buffers[filled])
+                filled += 1
+            if not count and not filled:
+                raise changed(self.file.name)
+            buffers = [buffers[filled][rest:], *buffers[filled + 1 :]]
+
+    def _direct_pieces(self, position: int, stop: int) -> Iterator[Bytes]:
+        """Direct reads move whole pages to aligned memory, which tensors in a file do not line up with."""
+        if not hasattr(_thread, "aligned"):
+            _thread.aligned = np.frombuffer(mmap.mmap(-1, _DIRECT_SIZE, mmap.MAP_PRIVATE), np.uint8)
+        while position < stop:
+            skipped = position % system.PAGE
+            pages = -(-(stop - position + skipped) // system.PAGE)
+            count = os.preadv(self.descriptor, [_thread.aligned[: pages * system.PAGE]], position - skipped)
+            if count <= skipped:
+                return
+            yield _thread.aligned[skipped:count]
+            position += count - skipped
+
+    def gather(self, positions: Positions, length: int, buffer: memoryview) -> None:
+        if len(positions) < _FEW_RUNS:
+            return super().gather(positions, length, buffer)
+        cached = self.is_cached(int(positions[time.perf_counter_ns() % len(positions)]), length)
+        if cached and length < _LONG_RUN and system.gather_mapped(self.descriptor, positions, length, buffer):
+            return
+        if cached and length >= _LONG_RUN:
+            return super().gather(positions, length, buffer)
+        # Disks move whole pages, so a gap of less than one comes for free.
+        spans = merge(positions, length, system.PAGE - 1)
+        if system.LINUX and not cached:
+            for start, stop, _ in spans:
+                if stop - start < _DIRECT_SIZE:  # Have them all in flight before waiting for the first.
+                    os.posix_fadvise(self.descriptor, start, stop - start, os.POSIX_FADV_WILLNEED)
+        for span in spans:
+            gather_range(self, span, positions, length, buffer)
+
+    def send(self, position: int, length: int, descriptor: int, offset: int) -> bool:
+        if not hasattr(os, "copy_file_range"):
+            return False
+        if length >= _DIRECT_SIZE and not self.is_cached(position, length):
+            # Without readahead the copy would wait for the disk every few pages.
+            os.posix_fadvise(self.descriptor, position, length, os.POSIX_FADV_WILLNEED)
+        done = 0
+        # Whatever stops the kernel, reading and writing either works or tells which of the two files is at fault.
+        with suppress(OSError):
+            while count := os.copy_file_range(
+                self.descriptor, descriptor, length - done, position + done, offset + done
+            ):
+                done += count
+        return done == length
+
+
+def _read_some(descriptor: int, buffers: Sequence[memoryview], position: int) -> int:
+    if hasattr(os, "preadv"):
+        return os.preadv(descriptor, buffers, position)
+    with open(descriptor, "rb", buffering=0, closefd=False) as stream:
+        stream.seek(position)
+        return stream.readinto(buffers[0])
