@@ -47,7 +47,8 @@ def checkpoint_names(directory: Directory) -> list[str]:
     if any(name.startswith(_STAGING_PREFIX) for name in entries) and not _matching(_KINDS[0], files):
         raise CheckpointError(
             f"{directory.name} holds no whole checkpoint: a save into it was interrupted, or is still running. "
-            "Rerun the save to complete it."
+            "Rerun the save. If it was converting this directory in place, first get the old checkpoint back with "
+            "`regiontensor.storage.commit.recover(directory)`."
         )
     names = next(filter(None, (_matching(kind, files) for kind in _KINDS)), None)
     if not names:
