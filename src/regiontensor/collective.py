@@ -1,7 +1,7 @@
 """Steps that the ranks of a process group take together, so that all go on or all raise."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from regiontensor.errors import CheckpointError
@@ -40,7 +40,8 @@ def together(group: "ProcessGroup | None") -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        _exchange(group, f"{type(error).__name__}: {error}".removesuffix(": ")[:_LONGEST_CAUSE])
+        with suppress(CheckpointError):  # this rank's own cause says more than a lost connection
+            _exchange(group, f"{type(error).__name__}: {error}".removesuffix(": ")[:_LONGEST_CAUSE])
         raise
     failures = [(rank, cause) for rank, cause in enumerate(_exchange(group, None)) if cause is not None]
     if failures:
