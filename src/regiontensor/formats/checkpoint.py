@@ -9,12 +9,13 @@ import msgspec
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.discovery import DCP_METADATA, checkpoint_names, companion_names
 from regiontensor.formats.safetensors import Header, read_safetensors
-from regiontensor.formats.validation import HEADER_LIMIT, check_unique_keys, parsing, read_start
+from regiontensor.formats.validation import HEADER_LIMIT, ZIP_MAGIC, check_unique_keys, parsing, read_start
 from regiontensor.regions.sources import Source
 from regiontensor.storage.directory import Directory, locate
 from regiontensor.storage.file import File
 
 _SHARDING_KEY = "DCP_SHARDING_INFO"
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Source]:
@@ -50,12 +51,12 @@ def companion_files(path: str | os.PathLike[str]) -> list[File]:
 def _read_weights(file: File) -> Header:
     """Contents decide the format, since names mislead: `.bin` and `.pt` are used for both."""
     start = read_start(file)
-    # A safetensors header can have a length that looks like the start of a pickle, but no pickle has `{` after it.
-    if start.startswith((b"PK\x03\x04", b"\x80")) and start[8:9] != b"{":
-        from regiontensor.formats.torch_save import is_torch_save, read_torch_save
+    # The length of a safetensors header can look like the start of a zip, but no zip has `{` after it.
+    zipped = start.startswith(ZIP_MAGIC) and start[8:9] != b"{"
+    if zipped or _LEGACY_MAGIC in start[:32]:
+        from regiontensor.formats.torch_save import read_torch_save
 
-        if is_torch_save(start):
-            return Header(read_torch_save(file), {})
+        return Header(read_torch_save(file, zipped), {})
     return read_safetensors(file, start)
 
 

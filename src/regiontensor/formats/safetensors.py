@@ -34,20 +34,21 @@ _decode_entries = msgspec.json.Decoder(list[_Entry]).decode
 _decode_metadata = msgspec.json.Decoder(dict[str, object] | None).decode
 
 
-def read_safetensors(file: File, start: bytearray) -> Header:
-    """`start` holds the first bytes of the file: eight or more, if it has them."""
+def read_safetensors(file: File, start: bytearray, position: int = 0) -> Header:
+    """Read what lies from `position` to the end of the file. `start` holds the first bytes of it, at least eight."""
     length = int.from_bytes(start[:8], "little")
     if length > HEADER_LIMIT:
         raise CheckpointError(
             f"{file.name} is not a checkpoint, or is damaged: read as safetensors, its header takes {length:,} bytes, "
             f"over the limit of {HEADER_LIMIT // 10**6} MB. Check the path, or download it again."
         )
-    if 8 + length > file.size:
-        raise damaged(file, f"it is truncated, with {file.size:,} bytes where its header needs {8 + length:,}")
+    base = position + 8 + length
+    if base > file.size:
+        raise damaged(file, f"it is truncated, with {file.size:,} bytes where its header needs {base:,}")
     with parsing(file, "its header"):
-        if length and start[8:].lstrip()[:1] not in (b"{", b""):
+        if length and start[8:].lstrip()[:1] not in b"{":
             raise ValueError("it is not a JSON object")
-        text = start[8 : 8 + length] if 8 + length <= len(start) else file.read_bytes(8, length)
+        text = start[8 : 8 + length] if 8 + length <= len(start) else file.read_bytes(position + 8, length)
         members = _decode_object(text)
         quotes, metadata = 0, None
         if "__metadata__" in members:
@@ -55,7 +56,7 @@ def read_safetensors(file: File, start: bytearray) -> Header:
             quotes, metadata = 2 + raw.count(b'"'), _decode_metadata(raw)
         entries = _decode_entries(b"[%b]" % b",".join(members.values()))
         check_unique_keys(text, quotes + _QUOTES_PER_ENTRY * len(entries))
-        return Header(_sources(file, 8 + length, list(members), entries), metadata or {})
+        return Header(_sources(file, base, list(members), entries), metadata or {})
 
 
 def _sources(file: File, base: int, names: list[str], entries: list[_Entry]) -> dict[str, Source]:

@@ -7,14 +7,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from regiontensor.errors import CheckpointError
-from regiontensor.regions.layout import Shape
+from regiontensor.regions.layout import Shape, row_major
 from regiontensor.storage.file import File
 
 HEADER_LIMIT = 100_000_000
 """In bytes, for a safetensors header or an index."""
 
 RANK_LIMIT = 64
+
+ZIP_MAGIC = b"PK\x03\x04"
 
 _START_LENGTH = 2**16
 
@@ -76,3 +80,8 @@ def checked_shape(sizes: Any) -> Shape:
     if math.prod(filter(None, shape)) >= 2**59:
         raise ValueError(f"the shape {list(shape)} is too large for torch")
     return shape
+
+
+def is_row_major(shape: Shape, strides: Shape) -> bool:
+    expected = row_major(shape, torch.uint8).strides
+    return all(size == 1 or stride == wanted for size, stride, wanted in zip(shape, strides, expected))

@@ -60,8 +60,12 @@ def locate(path: str | os.PathLike[str]) -> tuple[Directory, File | None]:
     """The directory at `path`, or else the file at `path` and the directory that it is in."""
     path = os.fspath(path)
     if "://" in path:
-        from regiontensor.storage.remote import locate_url
-
+        try:
+            from regiontensor.storage.stores import locate_url
+        except ModuleNotFoundError as error:
+            raise CheckpointError(
+                f"Reading a URL needs {error.name}, which is not installed. Run `pip install 'regiontensor[remote]'`."
+            ) from None
         return locate_url(path)
     path = os.path.expanduser(path)
     if os.path.isdir(path):

@@ -1,6 +1,7 @@
 """Many short runs of a file, read as a few ranges."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +32,7 @@ def merge(positions: Positions, length: int, gap: int) -> list[Range]:
     apart = (np.diff(ordered) > length + gap) | (np.diff(ordered // _WINDOW) > 0)
     bounds = [0, *(np.flatnonzero(apart) + 1).tolist(), len(order)]
     starts = ordered.tolist()
-    return [Range(starts[low], starts[high - 1] + length, order[low:high]) for low, high in zip(bounds, bounds[1:])]
+    return [Range(starts[low], starts[high - 1] + length, order[low:high]) for low, high in pairwise(bounds)]
 
 
 def gather_range(reader: Reader, span: Range, positions: Positions, length: int, buffer: memoryview) -> None:

@@ -1,0 +1,136 @@
+"""The two containers of `torch.save`: where the pickle and each storage lie in a zip, or in a legacy file."""
+
+import io
+import struct
+import zipfile
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from regiontensor.errors import CheckpointError
+from regiontensor.formats.pickles import StandIn, unpickle
+from regiontensor.formats.validation import ZIP_MAGIC, damaged
+from regiontensor.regions.sources import Extent
+from regiontensor.storage.file import File, Reader
+from regiontensor.storage.spool import InflatedFile
+from regiontensor.storage.stream import stream
+
+PICKLE_LIMIT = 10**9
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_STORAGE_DTYPES = {
+    "Double": torch.float64,
+    "Float": torch.float32,
+    "Half": torch.float16,
+    "BFloat16": torch.bfloat16,
+    "Long": torch.int64,
+    "Int": torch.int32,
+    "Short": torch.int16,
+    "Char": torch.int8,
+    "Byte": torch.uint8,
+    "Untyped": torch.uint8,
+    "Bool": torch.bool,
+    "ComplexDouble": torch.complex128,
+    "ComplexFloat": torch.complex64,
+    "QInt8": torch.qint8,
+    "QInt32": torch.qint32,
+    "QUInt8": torch.quint8,
+    "QUInt4x2": torch.quint4x2,
+    "QUInt2x4": torch.quint2x4,
+}
+
+
+class Record(NamedTuple):
+    extent: Extent
+    size: int
+
+
+class Archive(NamedTuple):
+    root: Any
+    """What was saved, as plain values and stand-ins."""
+
+    storages: dict[str, Record]
+
+
+def storage_dtype(storage_class: StandIn) -> torch.dtype:
+    return _STORAGE_DTYPES[storage_class.name.rpartition(".")[2].removesuffix("Storage")]
+
+
+def read_zip(file: File, reader: Reader, start: int, length: int) -> Archive:
+    """Positions come from the zip's own records, so they hold for a file that another tool has zipped again."""
+    try:
+        with zipfile.ZipFile(stream(file, reader, start, length)) as archive:
+            members = {member.filename: member for member in archive.infolist() if not member.is_dir()}
+    except zipfile.BadZipFile:
+        raise damaged(file, "it is truncated, or the table at the end of its zip is malformed") from None
+    pickles = [name for name in members if name.rpartition("/")[2] == "data.pkl"]
+    if len(pickles) != 1:
+        raise CheckpointError(f"{file.name} is a zip, but not one that torch.save wrote. Unpack it first.")
+    prefix = pickles[0].removesuffix("data.pkl")
+    members = {name.removeprefix(prefix): member for name, member in members.items() if name.startswith(prefix)}
+    headers = _gather(reader, start, length, [member.header_offset for member in members.values()], _LOCAL_HEADER)
+    records = {name: _record(file, start, length, members[name], header) for name, header in zip(members, headers)}
+
+    def contents(name: str) -> bytes | bytearray:
+        (holder, position), size = records[name]
+        if size > PICKLE_LIMIT:
+            raise CheckpointError(f"{file.name} has a {name} of over 1 GB, the limit. Save its tensors on their own.")
+        data = holder.read_bytes(position, size)
+        if members[name].CRC not in (0, zlib.crc32(data)):  # torch.save can be told to write no checksums.
+            raise damaged(file, f"its {name} fails its checksum")
+        return data
+
+    if "byteorder" in records and contents("byteorder") != b"little":
+        raise CheckpointError(
+            f"{file.name} was saved on a big-endian machine. Read it with torch.load, and save it again here."
+        )
+    storages = {name.removeprefix("data/"): record for name, record in records.items() if name.startswith("data/")}
+    return Archive(unpickle(io.BytesIO(contents("data.pkl"))), storages)
+
+
+def _record(file: File, start: int, length: int, member: zipfile.ZipInfo, header: tuple[Any, ...]) -> Record:
+    magic, name_length, extra_length = header
+    offset = member.header_offset + _LOCAL_HEADER.size + name_length + extra_length
+    if magic != ZIP_MAGIC or offset + member.compress_size > length:
+        raise ValueError(f"{member.filename} is not where the zip's table says")
+    if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise CheckpointError(
+            f"{file.name} is encrypted, or compressed by another method than deflate. Zip it again with `zip -0`."
+        )
+    if member.compress_type == zipfile.ZIP_STORED:
+        return Record(Extent(file, start + offset), member.compress_size)
+    inflated = InflatedFile(file, start + offset, member.compress_size, member.file_size, member.CRC)
+    return Record(Extent(inflated, 0), member.file_size)
+
+
+def read_legacy(file: File, reader: Reader) -> Archive:
+    """Five pickles, then each storage after its count of elements."""
+    contents = stream(file, reader, 0, file.size)
+    references: list[Any] = []
+    _magic, _version, _system, root, keys = (unpickle(contents, references) for _ in range(5))
+    described = {reference[2]: reference for reference in references if reference[0] == "storage"}
+    storages, position = {}, contents.tell()
+    for key in keys:
+        _, storage_class, _, _, count, *_ = described[key]
+        storages[key] = Record(Extent(file, position + 8), int(count) * storage_dtype(storage_class).itemsize)
+        position += 8 + storages[key].size
+    if position > file.size:
+        raise damaged(file, f"it is truncated, with {file.size:,} of its {position:,} bytes")
+    positions = [storages[key].extent.position - 8 for key in keys]
+    if _gather(reader, 0, file.size, positions, struct.Struct("<q")) != [(described[key][4],) for key in keys]:
+        raise ValueError("the sizes of its storages disagree")
+    return Archive(root, storages)
+
+
+def _gather(
+    reader: Reader, start: int, length: int, offsets: Sequence[int], fields: struct.Struct
+) -> list[tuple[Any, ...]]:
+    """The fields at each of `offsets` within a range."""
+    if not all(0 <= offset <= length - fields.size for offset in offsets):
+        raise ValueError("a record lies outside the file")
+    data = bytearray(len(offsets) * fields.size)
+    reader.gather(start + np.array(offsets, np.int64), fields.size, memoryview(data))
+    return list(fields.iter_unpack(data))

@@ -1,0 +1,102 @@
+"""Files in whatever fsspec can list: S3, Google Cloud Storage, the Hugging Face Hub and the rest."""
+
+import posixpath
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+import fsspec
+
+from regiontensor.errors import CheckpointError
+from regiontensor.storage import web
+from regiontensor.storage.directory import Directory
+from regiontensor.storage.file import File, changed
+from regiontensor.storage.remote import CONCURRENCY, Connection, RemoteDirectory, RemoteFile, public_name, request
+
+# Each file system has its own word for a file's version. The first that it gives is the most exact.
+_VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "updated", "created")
+
+
+def _status(system: Any, path: str) -> dict[str, Any]:
+    system.invalidate_cache(posixpath.dirname(path))
+    system.invalidate_cache(path)
+    return dict(system.info(path))
+
+
+class StoredFile(RemoteFile):
+    def __init__(self, connection: Connection, path: str, name: str) -> None:
+        self.name, self._connection, self._path = name, connection, path
+        self.size, self._version = self._identify()
+
+    def _identify(self) -> tuple[int, object]:
+        status = request(self.name, lambda: _status(self._connection.system, self._path))
+        return status["size"], next((status[field] for field in _VERSION_FIELDS if field in status), None)
+
+    def check_version(self) -> None:
+        if self._identify() != (self.size, self._version):
+            raise changed(self.name)
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        def attempt() -> bytes:
+            try:
+                return bytes(self._connection.system.cat_file(self._path, start=start, end=stop))
+            except OSError:  # Perhaps the range is past the end of a new version.
+                self.check_version()
+                raise
+
+        return request(self.name, attempt)
+
+
+class StoredDirectory(RemoteDirectory):
+    def __init__(self, connection: Connection, path: str, name: str) -> None:
+        self.name, self._connection, self._path = name, connection, path.rstrip("/")
+
+    def entries(self, guesses: Collection[str]) -> dict[str, bool]:
+        system = self._connection.system
+        system.invalidate_cache(self._path)
+        listing = request(self.name, lambda: system.ls(self._path, detail=True))
+        return {posixpath.basename(entry["name"].rstrip("/")): entry["type"] == "directory" for entry in listing}
+
+    def file(self, name: str) -> File:
+        return StoredFile(self._connection, f"{self._path}/{name}", f"{self.name}/{name}")
+
+
+class HubDirectory(StoredDirectory):
+    """Its files are read as plain HTTP: fsspec would read ahead, and spend an API call on each check of a version."""
+
+    def file(self, name: str) -> File:
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        system, full_name = self._connection.system, f"{self.name}/{name}"
+        url = request(full_name, lambda: system.url(f"{self._path}/{name}"))
+        return web.WebFile(web.connect(), url, full_name, build_hf_headers(token=system.token))
+
+
+def _connect(url: str) -> tuple[Any, str]:
+    options = {}
+    if url.startswith("s3://"):  # By default botocore queues all but ten requests.
+        configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        options["config_kwargs"] = {"max_pool_connections": CONCURRENCY, **configured}
+    try:
+        system, path = fsspec.url_to_fs(url, **options)
+    except ImportError as error:
+        raise CheckpointError(f"{public_name(url)} needs a package that is not installed: {error}") from None
+    return system, path.rstrip("/")
+
+
+def _system(url: str) -> Any:
+    return _connect(url)[0]
+
+
+def locate_url(url: str) -> tuple[Directory, File | None]:
+    if url.startswith(("http://", "https://")):
+        return web.locate_on_web(url)
+    name, connection = public_name(url).rstrip("/"), Connection(partial(_system, url))
+    kind = HubDirectory if url.startswith("hf://") else StoredDirectory
+    system, path = request(name, lambda: _connect(url))
+    if request(name, lambda: _status(system, path))["type"] == "directory":
+        return kind(connection, path, name), None
+    directory = kind(connection, posixpath.dirname(path), name.rpartition("/")[0])
+    if kind is HubDirectory:
+        return directory, directory.file(posixpath.basename(path))
+    return directory, StoredFile(connection, path, name)
