@@ -18,7 +18,8 @@ from regiontensor.storage.ranges import Bytes, gather_range, merge, scatter
 # O_NONBLOCK only keeps a named pipe from hanging the call that would refuse it.
 _FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 _DIRECT_SIZE = 2**20
-"""Uncached reads of this size or more bypass the page cache, in pieces of this size."""
+"""Uncached reads of this size or more bypass the page cache."""
+_HUGE_PAGE = 2**21
 _LONG_RUN = 2**15
 """From this length on, one system call for each run costs less than mapping its pages."""
 _FEW_RUNS = 16
@@ -130,7 +131,10 @@ class LocalReader(Reader):
     def _direct_pieces(self, position: int, stop: int) -> Iterator[Bytes]:
         """Direct reads move whole pages to aligned memory, which tensors in a file do not line up with."""
         if not hasattr(_thread, "aligned"):
-            _thread.aligned = np.frombuffer(mmap.mmap(-1, _DIRECT_SIZE, mmap.MAP_PRIVATE), np.uint8)
+            # One huge page is one segment for the disk to fill, where ordinary pages would be 512.
+            memory = np.frombuffer(mmap.mmap(-1, 2 * _HUGE_PAGE, mmap.MAP_PRIVATE), np.uint8)
+            _thread.aligned = memory[-memory.ctypes.data % _HUGE_PAGE :][:_HUGE_PAGE]
+            system.advise_huge_pages(_thread.aligned.ctypes.data, _HUGE_PAGE)
         while position < stop:
             skipped = position % system.PAGE
             pages = -(-(stop - position + skipped) // system.PAGE)
@@ -160,9 +164,8 @@ class LocalReader(Reader):
     def send(self, position: int, length: int, descriptor: int, offset: int) -> bool:
         if not hasattr(os, "copy_file_range"):
             return False
-        if length >= _DIRECT_SIZE and not self.is_cached(position, length):
-            # Without readahead the copy would wait for the disk every few pages.
-            os.posix_fadvise(self.descriptor, position, length, os.POSIX_FADV_WILLNEED)
+        # The kernel copies a few pages at a time, and without readahead would wait for the disk at each.
+        os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_NORMAL)
         done = 0
         # Whatever stops the kernel, reading and writing either works or tells which of the two files is at fault.
         with suppress(OSError):
@@ -170,6 +173,7 @@ class LocalReader(Reader):
                 self.descriptor, descriptor, length - done, position + done, offset + done
             ):
                 done += count
+        os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
         return done == length
 
 

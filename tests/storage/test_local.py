@@ -1,0 +1,150 @@
+import errno
+import mmap
+import os
+import pickle
+import sys
+
+import numpy as np
+import pytest
+
+from regiontensor.errors import CheckpointError
+from regiontensor.storage import system
+from regiontensor.storage.local import LocalFile
+from regiontensor.storage.ranges import merge
+
+DATA = np.random.default_rng(0).integers(0, 256, 6 * 2**20 + 123, np.uint8)
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux system calls")
+
+
+@pytest.fixture
+def file(tmp_path):
+    DATA.tofile(tmp_path / "data")
+    return LocalFile(tmp_path / "data")
+
+
+@pytest.fixture(params=["cached", "uncached", "no direct reads", "short reads", "portable"])
+def conditions(request, monkeypatch):
+    def refuse(descriptor):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    if request.param in ("uncached", "no direct reads", "short reads"):
+        monkeypatch.setattr(system, "is_cached", lambda *_: False)
+    if request.param in ("no direct reads", "short reads"):
+        monkeypatch.setattr(system, "bypassing_cache", refuse)
+    if request.param == "short reads":
+        preadv = os.preadv
+        monkeypatch.setattr(os, "preadv", lambda file, buffers, position: preadv(file, [buffers[0][:999]], position))
+    if request.param == "portable":
+        monkeypatch.setattr(system, "LINUX", False)
+        monkeypatch.delattr(os, "preadv", raising=False)
+
+
+@pytest.mark.parametrize("sizes", [[], [0], [5], [0, 3, 0, 0, 7, 0], [3] * 2500, [2**21 + 5, 0, 1, 2**20]])
+def test_read_fills_each_buffer(file, conditions, sizes):
+    for position in (1, len(DATA) - sum(sizes)):
+        buffers = [memoryview(bytearray(size)) for size in sizes]
+        with file.open() as reader:
+            reader.read(position, buffers)
+        assert b"".join(buffers) == DATA[position : position + sum(sizes)].tobytes()
+
+
+@pytest.mark.parametrize(("count", "length"), [(0, 4), (3, 4), (2500, 1), (2500, 100), (40, 2**16)])
+def test_gather_takes_runs_in_any_order(file, conditions, count, length):
+    positions = np.random.default_rng(1).integers(0, len(DATA) - length, count)
+    positions[:2] = len(DATA) - length
+    found = np.zeros(count * length, np.uint8)
+    with file.open() as reader:
+        reader.gather(positions, length, found.data)
+    assert found.tobytes() == b"".join(DATA[position : position + length] for position in positions)
+
+
+def test_merged_ranges_skip_only_large_gaps():
+    spans = merge(np.array([100, 0, 14, 0, 29]), length=4, gap=10)
+    found = [(start, stop, runs.tolist()) for start, stop, runs in spans]
+    assert found == [(0, 18, [1, 3, 2]), (29, 33, [4]), (100, 104, [0])]
+
+
+@pytest.mark.parametrize("length", [64, 2**21])
+def test_a_file_that_shrinks_while_open(file, conditions, length):
+    positions = np.arange(0, len(DATA) - length, 64 * length)
+    with pytest.raises(CheckpointError, match="data was changed"), file.open() as reader:
+        os.truncate(file.name, 5000)
+        reader.gather(positions, length, memoryview(bytearray(len(positions) * length)))
+        pytest.fail("the read itself must fail")
+
+
+@linux_only
+def test_a_mapping_past_the_end_is_refused_not_fatal(file):
+    buffer = memoryview(bytearray(2))
+    with file.open() as reader:
+        assert not system.gather_mapped(reader.descriptor, np.array([0, 2 * len(DATA)]), 1, buffer)
+
+
+def test_a_write_during_a_block_is_noticed_at_its_end(file):
+    os.utime(file.name, (0, 0))
+    with pytest.raises(CheckpointError, match="was changed"), LocalFile(file.name).open():
+        DATA[::-1].tofile(file.name)
+
+
+@linux_only
+def test_send_copies_between_files(file, tmp_path):
+    with open(tmp_path / "copy", "wb") as output, file.open() as reader:
+        assert reader.send(3, 2**21, output.fileno(), 2)
+        assert not reader.send(len(DATA), 1, output.fileno(), 0)
+    assert (tmp_path / "copy").read_bytes() == b"\0\0" + DATA[3 : 3 + 2**21].tobytes()
+
+
+@linux_only
+def test_files_hold_no_descriptor_and_can_be_pickled(file):
+    before = len(os.listdir("/proc/self/fd"))
+    copy = pickle.loads(pickle.dumps(LocalFile(file.name)))
+    assert copy.read_bytes(len(DATA) - 2, 10) == DATA[-2:].tobytes()
+    assert len(os.listdir("/proc/self/fd")) == before
+
+
+@linux_only
+def test_a_pipe_is_refused_without_waiting(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(CheckpointError, match="not a regular file"):
+        LocalFile(tmp_path / "pipe")
+
+
+def bytes_from_disk():
+    with open("/proc/thread-self/io") as counters:
+        return int(dict(line.split(":") for line in counters)["read_bytes"])
+
+
+@linux_only
+@pytest.mark.parametrize("length", [2**18, 2**21])
+def test_a_cold_read_takes_little_more_than_it_needs(file, length):
+    assert file.concurrency(0) == 0
+    with file.open() as reader:
+        os.fsync(reader.descriptor)
+        os.posix_fadvise(reader.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+    if not file.concurrency(5 * 2**20):
+        pytest.skip("this file system keeps its files in memory")
+    before = bytes_from_disk()
+    for position in (77, 77 + length):
+        assert file.read_bytes(position, length) == DATA[position : position + length].tobytes()
+    assert bytes_from_disk() - before <= 1.05 * 2 * length
+
+
+@linux_only
+def test_huge_pages_are_advised_only_within_the_range():
+    if not os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+        pytest.skip("this kernel has no huge pages")
+    memory = np.frombuffer(mmap.mmap(-1, 4 * system.PAGE, mmap.MAP_PRIVATE), np.uint8)
+    system.advise_huge_pages(memory.ctypes.data + 1, 4 * system.PAGE - 2)
+    with open("/proc/self/maps") as maps:
+        assert f"{memory.ctypes.data + system.PAGE:x}-{memory.ctypes.data + 3 * system.PAGE:x}" in maps.read()
+
+
+@linux_only
+def test_core_count_follows_the_affinity():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        assert system.core_count() == 1
+    finally:
+        os.sched_setaffinity(0, cores)
