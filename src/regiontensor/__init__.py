@@ -1,1 +1,49 @@
 """Convert and load model checkpoints with unchanged torch code."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from regiontensor.checkpoint import load as load
+    from regiontensor.checkpoint import open_checkpoint as open_checkpoint
+    from regiontensor.errors import CheckpointError as CheckpointError
+    from regiontensor.errors import UnsupportedRegionOp as UnsupportedRegionOp
+    from regiontensor.filling import load_into as load_into
+    from regiontensor.plan.plan import Plan as Plan
+    from regiontensor.planner import RemapLoadPlanner as RemapLoadPlanner
+    from regiontensor.save import save_checkpoint as save_checkpoint
+    from regiontensor.trace.coordinates import RegionBlock as RegionBlock
+    from regiontensor.trace.factories import tracing as tracing
+    from regiontensor.trace.tensor import RegionTensor as RegionTensor
+
+# Each name is imported on first use: `--help` should not wait for torch, nor a plain load for torch.distributed.
+_MODULES = {
+    "CheckpointError": "errors",
+    "Plan": "plan.plan",
+    "RegionBlock": "trace.coordinates",
+    "RegionTensor": "trace.tensor",
+    "RemapLoadPlanner": "planner",
+    "UnsupportedRegionOp": "errors",
+    "load": "checkpoint",
+    "load_into": "filling",
+    "open_checkpoint": "checkpoint",
+    "save_checkpoint": "save",
+    "tracing": "trace.factories",
+}
+_FACES = ("hf", "testing")
+__all__ = [*_MODULES]
+
+
+def __dir__() -> list[str]:
+    return [*_MODULES, *_FACES]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _FACES:
+            return import_module(f"{__name__}.{name}")
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = found = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+        return found

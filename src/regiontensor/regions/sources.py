@@ -38,6 +38,12 @@ class Unreadable(NamedTuple):
     reason: str
 
 
+class Derived:
+    """The elements follow from other sources, in a way that loops cannot say."""
+
+    __slots__ = ()
+
+
 @dataclass(eq=False, slots=True)
 class Source:
     """A tensor whose elements blocks address in row-major order."""
@@ -45,8 +51,14 @@ class Source:
     name: str
     shape: Shape
     dtype: torch.dtype
-    origin: Extent | Chunks | Unreadable | None
-    """None for a leaf made by hand, whose values are supplied by name."""
+    origin: Extent | Chunks | Unreadable | Derived | torch.Tensor | None
+    """A tensor is real, flat and on the CPU. None is for a leaf made by hand, whose values are supplied by name."""
 
     views: Mapping[str, Layout] | None = None
     """Where a file stores views of a shared storage, the source is that storage and these are its named tensors."""
+
+
+def in_memory(name: str, tensor: torch.Tensor) -> Source:
+    """A source that reads the real `tensor`, from its own memory where that is possible."""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return Source(name, tensor.shape, tensor.dtype, flat.as_strided((flat.numel(),), (1,)))

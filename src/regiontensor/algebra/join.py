@@ -1,0 +1,63 @@
+"""Matching the addresses of one nest against the destination of another."""
+
+from functools import lru_cache
+
+from regiontensor.algebra.nest import CACHE_SIZE, Loop, Nest, advance, coalesce, select
+from regiontensor.algebra.split import check_size, clip, divide
+
+
+@lru_cache(CACHE_SIZE)
+def join(nest: Nest, column: int, block: Nest) -> tuple[Nest, ...]:
+    """The points of `nest` whose `column` lands on column 0 of the ordered nest `block`.
+
+    They keep their columns, and gain the other columns that `block` has at that address.
+    """
+    return tuple([coalesce(hit) for hit in _match(nest, column, block)[0]])
+
+
+@lru_cache(CACHE_SIZE)
+def compose(nest: Nest, column: int, block: Nest) -> tuple[Nest, ...]:
+    """`join`, with the other columns of `block` in the place of `column`."""
+    width = len(nest.starts)
+    columns = [*range(column), *range(width, width + len(block.starts) - 1), *range(column + 1, width)]
+    return tuple([coalesce(select(hit, columns)) for hit in _match(nest, column, block)[0]])
+
+
+@lru_cache(CACHE_SIZE)
+def subtract(nest: Nest, block: Nest) -> tuple[Nest, ...]:
+    """The points of `nest` whose column 0 is not in column 0 of the ordered nest `block`."""
+    hits, misses = _match(nest, 0, block)
+    if not hits:
+        return (nest,)
+    return tuple([coalesce(select(miss, range(len(nest.starts)))) for miss in misses])
+
+
+def _match(nest: Nest, column: int, block: Nest) -> tuple[list[Nest], list[Nest]]:
+    # The last column is the part of the address that the block's loops have not yet accounted for.
+    blank = (0,) * (len(block.starts) - 1)
+    starts = (*nest.starts, *block.starts[1:], nest.starts[column] - block.starts[0])
+    hits = [Nest(starts, tuple([Loop(length, (*steps, *blank, steps[column])) for length, steps in nest.loops]))]
+    misses: list[Nest] = []
+    for length, steps in block.loops:
+        gains = (0,) * len(nest.starts) + steps[1:]
+        quotients, hits = [part for piece in hits for part in divide(piece, steps[0])], []
+        for piece in quotients:
+            inside, outside = clip(piece, -2, 0, length)
+            hits += [_spend_quotient(part, gains) for part in inside]
+            misses += outside
+            check_size(len(hits) + len(misses))
+    exact = []
+    for piece in hits:
+        inside, outside = clip(piece, -1, 0, 1)
+        exact += [select(part, range(len(starts) - 1)) for part in inside]
+        misses += outside
+    return exact, misses
+
+
+def _spend_quotient(nest: Nest, gains: tuple[int, ...]) -> Nest:
+    """Drop the last column but one, after adding it, times `gains`, to the columns before it."""
+
+    def spend(values: tuple[int, ...]) -> tuple[int, ...]:
+        return (*advance(values, gains, values[-2]), values[-1])
+
+    return Nest(spend(nest.starts), tuple([Loop(length, spend(steps)) for length, steps in nest.loops]))

@@ -1,0 +1,103 @@
+"""Every private name of torch that this package leans on."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["OpOverload"]
+
+make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+negative_view = torch._neg_view
+set_conjugate = torch._C._set_conj
+set_negative = torch._C._set_neg
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+without_overrides = torch._C.DisableTorchFunction
+"""Switches off modes too, such as `tracing()` and `with torch.device(...)`."""
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+@functools.cache
+def composite_kernel(operator: OpOverload) -> Callable[..., Any] | None:
+    """Eager's own definition of `operator` in terms of others, if it has one and no CPU kernel that overrides it."""
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    if (
+        torch._C._dispatch_has_kernel(operator.name())
+        and has_kernel(_COMPOSITE)
+        and not has_kernel(torch._C.DispatchKey.CPU)
+    ):
+        return functools.partial(operator._op_dk, _COMPOSITE)
+    return None
+
+
+@functools.cache
+def portable_kernel(operator: OpOverload) -> Callable[..., Any] | None:
+    """The definition of `operator` for devices with no kernel of their own. It allocates, and calls other operators."""
+    keys = torch._C.DispatchKey.CompositeExplicitAutograd, torch._C.DispatchKey.CompositeExplicitAutogradNonFunctional
+    for key in keys:
+        if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
+            return functools.partial(operator._op_dk, key)
+    return None
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or else its first use imports the compiler, which takes a second
+
+
+@functools.cache
+def returns_tensors(operator: OpOverload) -> bool:
+    return any("Tensor" in str(result.type) for result in operator._schema.returns)
+
+
+@functools.cache
+def out_parameters(operator: OpOverload) -> tuple[str, ...]:
+    return tuple(argument.name for argument in operator._schema.arguments if argument.is_out)
+
+
+@functools.cache
+def parameters(operator: OpOverload) -> tuple[str, ...]:
+    return tuple(argument.name for argument in operator._schema.arguments)
+
+
+@functools.cache
+def without_out(operator: OpOverload, name: str | None = None) -> OpOverload | None:
+    """The overload of this operator, or of the one called `name`, that has its parameters but for those of `out=`."""
+
+    def signature(overload: OpOverload) -> list[tuple[str, str]]:
+        return [(argument.name, str(argument.type)) for argument in overload._schema.arguments]
+
+    wanted = [parameter for parameter in signature(operator) if parameter[0] not in out_parameters(operator)]
+    packet = getattr(torch.ops.aten, name) if name else operator.overloadpacket
+    overloads = [getattr(packet, overload) for overload in packet.overloads()]
+    return next((overload for overload in overloads if signature(overload) == wanted), None)
+
+
+@functools.cache
+def written_parameters(operator: OpOverload) -> tuple[str, ...]:
+    arguments = operator._schema.arguments
+    return tuple(argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write)
+
+
+def operator_path(operator: OpOverload) -> tuple[str, str, str]:
+    """The attributes that lead from `torch.ops` to `operator`."""
+    return operator.namespace, operator.overloadpacket.__name__, operator._overloadname
+
+
+def use_one_torch_thread() -> None:
+    """Stop torch from starting a team for each operation of this thread. `torch.set_num_threads` would reach all."""
+    torch.get_num_threads()  # torch sets a thread's limit on first use, which would undo ours
+    limit = getattr(_torch_library(), "omp_set_num_threads", None)
+    if limit is not None:
+        limit(1)
+
+
+@functools.cache
+def _torch_library() -> ctypes.CDLL:
+    return ctypes.CDLL(torch._C.__file__)

@@ -1,0 +1,140 @@
+"""The order of a plan's work: each deferred call runs just before its first use, and is freed after its last."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from regiontensor.algebra.cover import covers
+from regiontensor.algebra.nest import count
+from regiontensor.errors import UnsupportedRegionOp
+from regiontensor.plan.destinations import Destination, FileRange, Fresh, Memory
+from regiontensor.plan.locate import Locator
+from regiontensor.plan.tasks import TILE, Piece, tasks
+from regiontensor.plan.windows import Window, windows
+from regiontensor.plan.worker import Job
+from regiontensor.regions.blocks import Block, Contents
+from regiontensor.regions.deferred import Call, calls_of, in_dependency_order
+from regiontensor.regions.layout import Layout, footprint, reach, row_major, without_repeats
+from regiontensor.regions.sources import Source
+from regiontensor.regions.values import Value
+from regiontensor.storage.system import core_count
+
+Output = tuple[str, Value, Destination]
+_CPU = torch.device("cpu")
+
+
+@dataclass(slots=True)
+class Stage:
+    """Jobs that may run at once. If there is a `call`, they fill its `arguments`, and it runs after them."""
+
+    jobs: list[Job]
+    needs: tuple[Call, ...]
+    call: Call | None = None
+    arguments: list[Memory] = field(default_factory=list)
+    frees: list[Call] = field(default_factory=list)
+
+
+class Schedule:
+    def __init__(self, outputs: Iterable[Output], leaves: Mapping[str, Source], buffer_size: int) -> None:
+        self.locator = Locator(leaves)
+        self.stages: list[Stage] = []
+        self.memories: dict[str, Memory] = {}
+        self.blocks: list[list[Block]] = []
+        """All that the plan evaluates, located."""
+        self._share = max(buffer_size // (2 * core_count()), 1)
+        self._tile_size = min(TILE, max(self._share // 4, 1))
+        self._scheduled: set[Call] = set()
+        outputs = list(outputs)
+        self.names = [name for name, _, _ in outputs]
+        for layer in _layers(outputs):
+            self._add(layer)
+        for call, stage in {call: stage for stage in self.stages for call in stage.needs}.items():
+            stage.frees.append(call)
+
+    def _add(self, outputs: list[Output]) -> None:
+        pieces: dict[tuple[Call, ...], list[Piece]] = {(): []}
+        staged: list[tuple[FileRange | Memory, Contents]] = []
+        for name, value, destination in outputs:
+            layout = row_major(value.layout.shape, value.layout.dtype)
+            if not isinstance(destination, FileRange):
+                memory = (
+                    Memory(layout, destination.device) if isinstance(destination, Fresh) else Memory.of(destination)
+                )
+                self.memories[name] = memory
+                assert (memory.layout.shape, memory.layout.dtype) == (layout.shape, layout.dtype)
+                if without_repeats(memory.layout).shape != layout.shape:
+                    raise ValueError(f"The destination of {name!r} is expanded, so its elements share memory.")
+                if memory.addressable:
+                    blocks = self._checked(name, value.blocks_at(*memory.layout[1:3]), memory.layout)
+                    if not calls_of(blocks):
+                        pieces[()].append(Piece(memory, layout.dtype, blocks))
+                        continue
+                    for block in blocks:
+                        pieces.setdefault(calls_of([block]), []).append(Piece(memory, layout.dtype, [block]))
+                    continue
+            contents = Contents(self._checked(name, value.blocks, layout), reach(layout), layout.dtype)
+            staged.append((destination if isinstance(destination, FileRange) else memory, contents))
+        grouped: dict[tuple[Call, ...], list[Window]] = {}
+        for window in windows(sorted(staged, key=_file_order), self._share):
+            grouped.setdefault(calls_of(block for piece in window.pieces for block in piece.blocks), []).append(window)
+        for needs in pieces | grouped:
+            for call in in_dependency_order(needs, self._scheduled):
+                self._add_call(call)
+            jobs = self._jobs(pieces.get(needs, []))
+            jobs += [Job(tasks(own, self._tile_size), nbytes, place) for place, nbytes, own in grouped.get(needs, [])]
+            self.stages.append(Stage(jobs, needs))
+
+    def _add_call(self, call: Call) -> None:
+        name = f"an operand of {call.name} at {call.line}"
+        memories = [Memory(argument.filled, _CPU) for argument in call.arguments]
+        pieces = [
+            Piece(memory, argument.layout.dtype, self._checked(name, argument.blocks, argument.filled))
+            for memory, argument in zip(memories, call.arguments)
+        ]
+        needs = calls_of(block for piece in pieces for block in piece.blocks)
+        self.stages.append(Stage(self._jobs(pieces), needs, call, memories))
+
+    def _jobs(self, pieces: list[Piece]) -> list[Job]:
+        return [Job([task], task.nbytes) for task in tasks(pieces, self._tile_size)]
+
+    def _checked(self, name: str, blocks: list[Block], layout: Layout) -> list[Block]:
+        """The located blocks, once it is certain that they write each element of `layout` exactly once."""
+        blocks = self.locator.locate(blocks)
+        if 0 not in layout.shape and not covers([block.nest for block in blocks], footprint(layout)):
+            missing = count(footprint(layout)) - sum(count(block.nest) for block in blocks)
+            if missing <= 0:
+                raise AssertionError(f"The blocks of {name} overlap. This is a fault in regiontensor.")
+            raise UnsupportedRegionOp(
+                f"{missing:,} of the {count(footprint(layout)):,} elements of {name} were never written: "
+                "they come from `empty` or the like. Assign to them, or start from `zeros`."
+            )
+        self.blocks.append(blocks)
+        return blocks
+
+
+def _file_order(output: tuple[FileRange | Memory, Contents]) -> tuple[str, int]:
+    return (output[0].output.name, output[0].position) if isinstance(output[0], FileRange) else ("", 0)
+
+
+def _layers(outputs: list[Output]) -> list[list[Output]]:
+    """Outputs in groups to run one after another, so that the last wins where destinations share memory."""
+    ranges = sorted(
+        (tensor.data_ptr(), index, tensor)
+        for index, (_, _, tensor) in enumerate(outputs)
+        if isinstance(tensor, torch.Tensor)
+    )
+    clusters: list[list[int]] = []
+    end = 0
+    for start, index, tensor in ranges:
+        if start >= end:
+            clusters.append([])
+        clusters[-1].append(index)
+        end = max(end, start + reach(Memory.of(tensor).layout) * tensor.dtype.itemsize)
+    depths = {index: depth for cluster in clusters for depth, index in enumerate(sorted(cluster)) if depth}
+    if not depths:
+        return [outputs]
+    layers: list[list[Output]] = [[] for _ in range(1 + max(depths.values()))]
+    for index, output in enumerate(outputs):
+        layers[depths.get(index, 0)].append(output)
+    return layers

@@ -1,0 +1,238 @@
+"""Turning blocks into tasks: what one thread reads, and then computes, in one go."""
+
+from collections.abc import Iterable, Iterator
+from math import prod
+from operator import itemgetter
+from typing import NamedTuple
+
+import torch
+
+from regiontensor.algebra.nest import Nest
+from regiontensor.plan.destinations import Memory
+from regiontensor.plan.programs import Program, program
+from regiontensor.plan.tiles import Input, Tiling, tiles
+from regiontensor.regions.blocks import Block
+from regiontensor.regions.sources import Extent, Source
+from regiontensor.storage.file import File
+
+TILE = 1 << 20
+"""Bytes: a tile and its temporaries stay in the cache, and Python's share of its time is small."""
+
+RUN = 8 << 20
+"""Bytes read straight into place at once: few calls, yet enough tasks to balance the threads."""
+
+_ALIGNMENT = 64
+_MOST_SHARED = 4
+
+
+class Piece(NamedTuple):
+    """Blocks of `dtype` elements, whose column 0 is an address in the storage of `memory`."""
+
+    memory: Memory | None
+    """None is the staging buffer of the thread."""
+
+    dtype: torch.dtype
+    blocks: list[Block]
+
+
+class _Scratch:
+    """The buffer of the thread for bytes that do not go straight into place."""
+
+
+SCRATCH = _Scratch()
+Target = tuple[Memory | _Scratch | None, int, int]
+"""A buffer, and an offset and a length in bytes."""
+
+
+class Transfer(NamedTuple):
+    """Runs of `length` bytes, from `position` on and `repeats` apart, that fill `targets` in turn."""
+
+    file: File
+    position: int
+    length: int
+    repeats: tuple[tuple[int, int], ...]
+    targets: list[Target]
+
+    @property
+    def nbytes(self) -> int:
+        return self.length * prod([length for length, _ in self.repeats])
+
+
+class Tile(NamedTuple):
+    memory: Memory | None
+    start: int
+    tiling: Tiling
+    program: Program
+    inputs: list[tuple[Source | None, int]]
+    """For each read, a source in memory or else the scratch buffer, and the address there in elements."""
+
+
+class Task(NamedTuple):
+    transfers: list[Transfer]
+    tiles: list[Tile]
+    scratch: int
+    nbytes: int
+    """Of the destination."""
+
+
+class _Fetch(NamedTuple):
+    """What a tile needs from a file, before it has a place in the scratch buffer."""
+
+    order: int
+    position: int
+    length: int
+    repeats: tuple[tuple[int, int], ...]
+    nbytes: int
+    itemsize: int
+    file: File
+    tile: Tile
+    read: int
+
+
+_Run = tuple[int, int, int, File, Memory | None, int, torch.dtype, Block]
+_BY_PLACE = itemgetter(0, 1)
+
+
+def tasks(pieces: Iterable[Piece], tile_size: int) -> list[Task]:
+    """Tasks that write all of `pieces`, whose sources are located."""
+    runs: list[_Run] = []
+    others: list[tuple[Memory | None, torch.dtype, Block]] = []
+    for memory, dtype, blocks in pieces:
+        itemsize = dtype.itemsize
+        for block in blocks:
+            nest, sources, expression = block
+            if len(sources) == 1 and type(extent := sources[0].origin) is Extent and (length := _run_length(nest)):
+                if expression is None or program(expression, (sources[0].dtype,), dtype).copies:
+                    (start, address), (file, position) = nest.starts, extent
+                    position += address * itemsize
+                    runs.append((id(file), position, length * itemsize, file, memory, start * itemsize, dtype, block))
+                    continue
+            others.append((memory, dtype, block))
+    runs.sort(key=_BY_PLACE)
+    # Bytes that several outputs share are read once, through the scratch buffer.
+    shared = {
+        index for index in range(1, len(runs)) if runs[index][:3] == runs[index - 1][:3] for index in (index - 1, index)
+    }
+    if shared:
+        others += [(runs[index][4], *runs[index][6:]) for index in sorted(shared)]
+        runs = [run for index, run in enumerate(runs) if index not in shared]
+    found = list(_straight(runs))
+    buffered = []
+    for memory, dtype, block in others:
+        for tile, fetches in _tiles(memory, dtype, block, tile_size):
+            size = tile.tiling.count * dtype.itemsize
+            if fetches and fetches[0].repeats and tile.program.copies and tile.tiling.in_place:
+                _, position, length, repeats, _, itemsize, file, _, _ = fetches[0]
+                found.append(
+                    Task(
+                        [Transfer(file, position, length, repeats, [(memory, tile.start * itemsize, size)])],
+                        [],
+                        0,
+                        size,
+                    )
+                )
+            else:
+                largest = max(fetches, key=itemgetter(4)) if fetches else (0, 0, 0)
+                buffered.append((*largest[:3], size, tile, fetches))
+    buffered.sort(key=_BY_PLACE)
+    return found + list(_batches(buffered, tile_size))
+
+
+def _run_length(nest: Nest) -> int:
+    loops = nest.loops
+    if not loops:
+        return 1
+    return loops[0].length if len(loops) == 1 and loops[0].steps == (1, 1) else 0
+
+
+def _straight(runs: list[_Run]) -> Iterator[Task]:
+    """Tasks that read sorted runs straight into place, with one call for those that are neighbours."""
+    transfers: list[Transfer] = []
+    targets: list[Target] = []
+    current: File | None = None
+    first = end = size = scratch = 0
+    for _, position, length, file, memory, offset, _, _ in runs:
+        while length:
+            gap = position - end
+            # Only a round trip is worth reading what nobody wants.
+            continues = file is current and (gap == 0 or (file.remote and 0 < gap <= file.gap))
+            full = size + min(length, RUN) > RUN
+            if current is not None and (full or not continues):
+                transfers.append(Transfer(current, first, end - first, (), targets))
+                if full or current.remote:
+                    yield Task(transfers, [], scratch, size)
+                    transfers, size, scratch = [], 0, 0
+            if full or not continues:
+                current, first, targets = file, position, []
+            elif gap:
+                targets.append((SCRATCH, 0, gap))
+                scratch = max(scratch, gap)
+            taken = min(length, RUN)
+            targets.append((memory, offset, taken))
+            position = end = position + taken
+            offset, length, size = offset + taken, length - taken, size + taken
+    if current is not None:
+        yield Task([*transfers, Transfer(current, first, end - first, (), targets)], [], scratch, size)
+
+
+def _tiles(
+    memory: Memory | None, dtype: torch.dtype, block: Block, tile_size: int
+) -> Iterator[tuple[Tile, list[_Fetch]]]:
+    nest, sources, expression = block
+    code = program(expression, tuple([source.dtype for source in sources]), dtype)
+    extents = [source.origin if type(source.origin) is Extent else None for source in sources]
+    inputs = tuple(
+        [Input(source.dtype.itemsize, extent and extent.file.gap) for source, extent in zip(sources, extents)]
+    )
+    for starts, tiling in tiles(nest, inputs, code.itemsize, tile_size):
+        tile, fetches = Tile(memory, starts[0], tiling, code, []), []
+        for read, (source, extent, access) in enumerate(zip(sources, extents, tiling.accesses)):
+            address, itemsize = starts[1 + read] + access.lowest, source.dtype.itemsize
+            tile.inputs.append((source, address))
+            if extent is not None:
+                repeats = tuple([(length, step * itemsize) for length, step in access.repeats])
+                place = id(extent.file), extent.position + address * itemsize, access.run * itemsize, repeats
+                fetches.append(_Fetch(*place, access.fetched * itemsize, itemsize, extent.file, tile, read))
+        yield tile, fetches
+
+
+def _batches(buffered: list[tuple[int, int, int, int, Tile, list[_Fetch]]], tile_size: int) -> Iterator[Task]:
+    """Tasks of sorted tiles. Small tiles go together, and so do tiles that read the same bytes."""
+    batch: list[Tile] = []
+    fetches: list[_Fetch] = []
+    size = cost = 0
+    end = (0, 0)
+    for order, position, length, nbytes, tile, own in buffered:
+        own_cost = max(nbytes, sum([fetch.nbytes for fetch in own]))
+        overlaps = order == end[0] and position + length // 2 < end[1]
+        waits = own and own[0].file.remote and (order != end[0] or position > end[1] + own[0].file.gap)
+        if batch and (waits or cost + own_cost > (_MOST_SHARED * tile_size if overlaps else tile_size)):
+            yield _buffered_task(batch, fetches, size)
+            batch, fetches, size, cost = [], [], 0, 0
+        end = max(end, (order, position + length)) if batch else (order, position + length)
+        batch.append(tile)
+        fetches += own
+        size, cost = size + nbytes, cost + own_cost
+    if batch:
+        yield _buffered_task(batch, fetches, size)
+
+
+def _buffered_task(batch: list[Tile], fetches: list[_Fetch], size: int) -> Task:
+    """Give each fetch a place in the scratch buffer, where those that touch share one read."""
+    fetches.sort(key=itemgetter(0, 3, 1))
+    transfers: list[Transfer] = []
+    base = used = 0
+    for _, position, length, repeats, nbytes, itemsize, file, tile, read in fetches:
+        last = transfers[-1] if transfers else None
+        lead = position - last.position if last and last.file is file and last.repeats == repeats else -1
+        if last and lead >= 0 and lead % itemsize == 0 and lead <= last.length and not repeats:
+            length = nbytes = max(last.length, lead + length)
+            position = transfers.pop().position
+        elif last and lead == 0 and length == last.length:
+            transfers.pop()
+        else:
+            base, lead = -(-used // _ALIGNMENT) * _ALIGNMENT, 0
+        transfers.append(Transfer(file, position, length, repeats, [(SCRATCH, base, nbytes)]))
+        used = base + nbytes
+        tile.inputs[read] = (None, (base + lead) // itemsize)
+    return Task(transfers, batch, used, size)

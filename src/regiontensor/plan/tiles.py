@@ -1,0 +1,102 @@
+"""Cutting a nest into tiles that fit the cache, and saying which bytes each tile reads."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+from regiontensor.algebra.nest import CACHE_SIZE, Loop, Nest, count, restrict
+
+
+class Input(NamedTuple):
+    itemsize: int
+    gap: int | None
+    """The widest gap, in bytes, to read through. None if the source is in memory."""
+
+
+class Access(NamedTuple):
+    """How a tile gets one of its reads, in elements: it fetches runs, one after another, and views them."""
+
+    lowest: int
+    """Where the first run starts, relative to the tile's start in this column."""
+
+    run: int
+    repeats: tuple[tuple[int, int], ...]
+    """The `(length, step)` loops that lead from run to run."""
+
+    fetched: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    flips: tuple[int, ...]
+
+
+class Tiling(NamedTuple):
+    """What all tiles with the same loops have in common."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    count: int
+    accesses: tuple[Access, ...]
+    in_place: bool
+    """Whether the runs of the one read, laid end to end, are the destination."""
+
+
+@lru_cache(CACHE_SIZE)
+def tiles(
+    nest: Nest, inputs: tuple[Input, ...], itemsize: int, budget: int
+) -> tuple[tuple[tuple[int, ...], Tiling], ...]:
+    """The starts and tiling of pieces of `nest`, each needing about `budget` bytes at most to read, or to hold."""
+    return tuple([(piece.starts, _tiling(piece.loops, inputs)) for piece in _split(nest, inputs, itemsize, budget)])
+
+
+def _split(nest: Nest, inputs: tuple[Input, ...], itemsize: int, budget: int) -> Iterator[Nest]:
+    tiling = _tiling(nest.loops, inputs)
+    sizes = [
+        access.fetched * source.itemsize * (source.gap is not None) for access, source in zip(tiling.accesses, inputs)
+    ]
+    cost = max(sum(sizes), tiling.count * itemsize)
+    if cost <= budget or count(nest) == 1:
+        yield nest
+        return
+    # Cutting the outermost loop of the largest read keeps its runs long, and reads none of its bytes twice.
+    column = 1 + sizes.index(max(sizes)) if any(sizes) else 0
+    axis = max(range(len(nest.loops)), key=lambda axis: abs(nest.loops[axis].steps[column]))
+    length = nest.loops[axis].length
+    each = max(length * budget // cost, 1)
+    each = -(-length // -(-length // each))
+    for first in range(0, length, each):
+        yield from _split(restrict(nest, axis, first, min(first + each, length)), inputs, itemsize, budget)
+
+
+@lru_cache(CACHE_SIZE)
+def _tiling(loops: tuple[Loop, ...], inputs: tuple[Input, ...]) -> Tiling:
+    loops = loops or (Loop(1, (1,) * (1 + len(inputs))),)
+    shape, strides = tuple([loop.length for loop in loops]), tuple([loop.steps[0] for loop in loops])
+    accesses = tuple(
+        [_access(shape, [loop.steps[column] for loop in loops], source) for column, source in enumerate(inputs, 1)]
+    )
+    size = prod(shape)
+    in_place = [(access.fetched, access.strides, access.flips) for access in accesses] == [(size, strides, ())]
+    dense = 1 + sum([(length - 1) * stride for length, stride in zip(shape, strides)]) == size
+    return Tiling(shape, strides, size, accesses, in_place and dense)
+
+
+def _access(shape: tuple[int, ...], steps: list[int], source: Input) -> Access:
+    run, lowest, flips, strides = 1, 0, [], [0] * len(shape)
+    outer = sorted([axis for axis, step in enumerate(steps) if step], key=lambda axis: -abs(steps[axis]))
+    while outer and (source.gap is None or (abs(steps[outer[-1]]) - run) * source.itemsize <= source.gap):
+        axis = outer.pop()
+        strides[axis] = abs(steps[axis])
+        run += (shape[axis] - 1) * strides[axis]
+        if steps[axis] < 0:
+            lowest += (shape[axis] - 1) * steps[axis]
+            flips.append(axis)
+    # Runs are fetched in the destination's order, so that they can often go straight there.
+    outer.sort()
+    fetched = run
+    for axis in reversed(outer):
+        strides[axis] = fetched
+        fetched *= shape[axis]
+    repeats = tuple([(shape[axis], steps[axis]) for axis in outer])
+    sizes = tuple([length if step else 1 for length, step in zip(shape, steps)])
+    return Access(lowest, run, repeats, fetched, sizes, tuple(strides), tuple(flips))

@@ -1,0 +1,78 @@
+"""Destinations that cannot be read into, files and devices, are filled one window of bytes at a time."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from regiontensor.algebra.nest import Nest, coalesce, shift
+from regiontensor.algebra.split import clip
+from regiontensor.plan.destinations import FileRange, Memory
+from regiontensor.plan.tasks import Piece
+from regiontensor.regions.blocks import Block, Contents
+
+WINDOW = 4 << 20
+_SHORT_RUN = 64
+
+
+class DeviceRange(NamedTuple):
+    """The elements of a tensor from the row-major address `start` on."""
+
+    memory: Memory
+    start: int
+
+
+class Window(NamedTuple):
+    """`pieces` fill the first `nbytes` of the staging buffer, which then go to `destination`."""
+
+    destination: FileRange | DeviceRange
+    nbytes: int
+    pieces: list[Piece]
+
+
+def windows(outputs: Iterable[tuple[FileRange | Memory, Contents]], largest: int) -> Iterator[Window]:
+    """Windows over row-major contents. Small neighbours in a file share one."""
+    pending: Window | None = None
+    for destination, contents in outputs:
+        itemsize = contents.dtype.itemsize
+        # A transposition reads a run from each source row for each window, so it wants few windows.
+        limit = largest if any(map(_transposes, contents.blocks)) else min(WINDOW, largest)
+        each = max(limit // itemsize, 1)
+        for start in range(0, contents.size, each):
+            stop = min(start + each, contents.size)
+            nbytes, lead = (stop - start) * itemsize, 0
+            place: FileRange | DeviceRange
+            if isinstance(destination, Memory):
+                place = DeviceRange(destination, start)
+            else:
+                place = FileRange(destination.output, destination.position + start * itemsize)
+                if pending and pending.nbytes + nbytes <= limit and pending.nbytes % itemsize == 0:
+                    if pending.destination == (place.output, place.position - pending.nbytes):
+                        lead = pending.nbytes
+            piece = Piece(None, contents.dtype, _between(contents, start, stop, lead // itemsize))
+            if pending and lead:
+                pending.pieces.append(piece)
+                pending = Window(pending.destination, lead + nbytes, pending.pieces)
+            else:
+                if pending:
+                    yield pending
+                pending = Window(place, nbytes, [piece])
+    if pending:
+        yield pending
+
+
+def _transposes(block: Block) -> bool:
+    loops = block.nest.loops
+    return len(loops) > 1 and len(loops[-1].steps) > 1 and max(map(abs, loops[-1].steps[1:])) > _SHORT_RUN
+
+
+def _between(contents: Contents, start: int, stop: int, base: int) -> list[Block]:
+    """The blocks from `start` up to `stop`, moved to begin at `base`."""
+    whole = stop - start == contents.size
+    return [
+        Block(shift(piece, 0, base - start), sources, expression)
+        for nest, sources, expression in contents.near(range(start, stop))
+        for piece in ((nest,) if whole else _clipped(nest, start, stop))
+    ]
+
+
+def _clipped(nest: Nest, start: int, stop: int) -> list[Nest]:
+    return [coalesce(piece) for piece in clip(nest, 0, start, stop)[0]]

@@ -1,0 +1,150 @@
+"""What one thread does with a job: read, compute, store."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack, nullcontext
+from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
+
+import torch
+
+from regiontensor.algebra.compress import expand
+from regiontensor.algebra.nest import strided
+from regiontensor.algebra.split import clip
+from regiontensor.plan.destinations import FileRange, Memory, bytes_of
+from regiontensor.plan.programs import RAW
+from regiontensor.plan.tasks import SCRATCH, Task, Tile, Transfer
+from regiontensor.plan.windows import DeviceRange
+from regiontensor.regions.deferred import Call, Result
+from regiontensor.regions.layout import row_major
+from regiontensor.storage.system import advise_huge_pages
+
+_WORTH_SENDING = 64 << 10
+_FILE = attrgetter("file")
+
+
+class Job(NamedTuple):
+    """Tasks for one thread. With a `destination`, they fill the staging buffer, which then goes there."""
+
+    tasks: list[Task]
+    nbytes: int
+    destination: FileRange | DeviceRange | None = None
+
+
+class _Buffer:
+    """Memory that is reused, since its first touch costs more than a copy."""
+
+    def __init__(self, size: int, pinned: bool = False) -> None:
+        self.size = -(-size // 64) * 64
+        self.tensor = torch.empty(self.size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        self.bytes = bytes_of(self.tensor)
+        self._views: dict[torch.dtype, torch.Tensor] = {}
+        advise_huge_pages(self.tensor.data_ptr(), self.size)
+
+    def view(self, dtype: torch.dtype) -> torch.Tensor:
+        if dtype not in self._views:
+            self._views[dtype] = self.tensor.view(dtype)
+        return self._views[dtype]
+
+
+class Worker:
+    def __init__(self, results: Mapping[Call, list[torch.Tensor]], scratch: int, staging: int, pinned: bool) -> None:
+        self._results = results
+        self._sizes, self._pinned = (scratch, staging), pinned
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+
+    @cached_property
+    def _scratch(self) -> _Buffer:
+        return _Buffer(self._sizes[0])
+
+    @cached_property
+    def _staging(self) -> _Buffer:
+        return _Buffer(self._sizes[1], self._pinned)
+
+    def run(self, job: Job) -> None:
+        destination = job.destination
+        if isinstance(destination, FileRange) and self._send(job, destination):
+            return
+        for task in job.tasks:
+            self._read(task.transfers)
+            for tile in task.tiles:
+                self._compute(tile)
+        if isinstance(destination, FileRange):
+            with destination.output.open() as writer:
+                writer.write(destination.position, self._staging.bytes[: job.nbytes])
+        elif destination is not None:
+            self._upload(destination, job.nbytes)
+
+    def _read(self, transfers: list[Transfer]) -> None:
+        current: object = self
+        whole = memoryview(b"")
+        for file, group in groupby(transfers, _FILE):
+            with file.open() as reader:
+                for _, position, length, repeats, targets in group:
+                    buffers = []
+                    for memory, offset, size in targets:
+                        if memory is not current:
+                            current = memory
+                            if isinstance(memory, Memory):
+                                whole = bytes_of(memory.tensor)
+                            else:
+                                whole = (self._scratch if memory is SCRATCH else self._staging).bytes
+                        buffers.append(whole[offset : offset + size])
+                    if repeats:
+                        reader.gather(expand(position, repeats), length, buffers[0])
+                    else:
+                        reader.read(position, buffers)
+
+    def _compute(self, tile: Tile) -> None:
+        memory, start, tiling, program, inputs = tile
+        reads = []
+        for (source, address), access, dtype in zip(inputs, tiling.accesses, program.reads):
+            if source is None:
+                base = self._scratch.view(dtype)
+            else:
+                origin = source.origin
+                flat = self._results[origin.call][origin.index] if isinstance(origin, Result) else origin
+                assert isinstance(flat, torch.Tensor)
+                base, address = flat.view(dtype), address + int(flat.storage_offset())
+            read = base.as_strided(access.shape, access.strides, address)
+            reads.append(read.view(RAW[dtype.itemsize]).flip(access.flips).view(dtype) if access.flips else read)
+        base = self._staging.view(program.dtype) if memory is None else memory.tensor.view(program.dtype)
+        base.as_strided(tiling.shape, tiling.strides, start).copy_(program.evaluate(reads))
+
+    def _send(self, job: Job, destination: FileRange) -> bool:
+        """Have the kernel copy the window, if it is only a few long runs."""
+        transfers = [transfer for task in job.tasks for transfer in task.transfers]
+        if any(task.tiles or task.scratch for task in job.tasks) or any(transfer.repeats for transfer in transfers):
+            return False
+        sends = []
+        for file, position, _, _, targets in transfers:
+            for _, offset, length in targets:
+                sends.append((file, position, length, destination.position + offset))
+                position += length
+        if len(sends) * _WORTH_SENDING > job.nbytes:
+            return False
+        with ExitStack() as stack:
+            descriptor = stack.enter_context(destination.output.open()).descriptor
+            readers = {file: stack.enter_context(file.open()) for file in {transfer.file for transfer in transfers}}
+            return all(
+                readers[file].send(position, length, descriptor, offset) for file, position, length, offset in sends
+            )
+
+    def _upload(self, destination: DeviceRange, nbytes: int) -> None:
+        """Copy the window to its device. The other threads read meanwhile, which is what overlaps the two."""
+        tensor, layout, start = destination.memory.tensor, destination.memory.layout, destination.start
+        dtype = layout.dtype if layout.conjugate or layout.negative else RAW[layout.dtype.itemsize]
+        base, staged = tensor if dtype == layout.dtype else tensor.view(dtype), self._staging.view(dtype)
+        nest = strided(layout.shape, (-start, row_major(layout.shape, dtype).strides), (layout.offset, layout.strides))
+        if tensor.is_cuda and tensor.device not in self._streams:
+            self._streams[tensor.device] = torch.cuda.Stream(tensor.device)
+        stream = self._streams.get(tensor.device)
+        with torch.cuda.stream(stream) if stream is not None else nullcontext():
+            for starts, loops in clip(nest, 0, 0, nbytes // dtype.itemsize)[0]:
+                shape = [loop.length for loop in loops]
+                box = staged.as_strided(shape, [loop.steps[0] for loop in loops], starts[0])
+                place = base.as_strided(shape, [loop.steps[1] for loop in loops], starts[1])
+                place.copy_(box, non_blocking=stream is not None)
+        if stream is not None:
+            stream.synchronize()

@@ -1,0 +1,77 @@
+"""Operations that need whole operands, and so wait until load time."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import NamedTuple
+
+import torch
+
+from regiontensor.errors import user_line
+from regiontensor.regions.blocks import Block, Contents, run
+from regiontensor.regions.layout import Layout, reach
+from regiontensor.regions.sources import Derived, Source
+
+
+class Argument(NamedTuple):
+    """A tensor with eager's `layout`. Its `blocks` fill the view `filled` of the same storage."""
+
+    layout: Layout
+    filled: Layout
+    blocks: list[Block]
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Call:
+    """`function` takes the real `arguments`, which it may change, and gives a tensor for each of the dense `results`."""
+
+    name: str
+    function: Callable[..., Sequence[torch.Tensor]]
+    arguments: Sequence[Argument]
+    results: Sequence[Layout]
+    line: str = field(default_factory=user_line)
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+
+    @property
+    def nbytes(self) -> int:
+        layouts = [*[argument.layout for argument in self.arguments], *self.results]
+        return sum(reach(layout) * layout.dtype.itemsize for layout in layouts)
+
+    def contents(self, index: int) -> Contents:
+        """The storage of one result."""
+        size, dtype = prod(self.results[index].shape), self.results[index].dtype
+        source = Source(f"<{self.name}>", (size,), dtype, Result(self, index))
+        return Contents([Block(run(size, 2), (source,))] if size else [], size, dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class Result(Derived):
+    """The elements are the storage of a result of `call`."""
+
+    call: Call
+    index: int
+
+
+def calls_of(blocks: Iterable[Block]) -> tuple[Call, ...]:
+    """The calls whose results `blocks` read directly."""
+    origins = [source.origin for block in blocks for source in block.sources]
+    return tuple({origin.call: None for origin in origins if type(origin) is Result})
+
+
+def in_dependency_order(calls: Iterable[Call], seen: set[Call]) -> Iterator[Call]:
+    """Each of `calls` and of those that they need, after all that it needs. Skips and extends `seen`."""
+    pending = [(call, False) for call in reversed(list(calls))]
+    while pending:
+        call, ready = pending.pop()
+        if ready:
+            yield call
+        elif call not in seen:
+            seen.add(call)
+            needed = calls_of(block for argument in call.arguments for block in argument.blocks)
+            pending += [(call, True), *[(earlier, False) for earlier in reversed(needed)]]
+
+
+def all_blocks(blocks: Sequence[Block]) -> list[Block]:
+    """`blocks`, and those of the arguments of every call behind them."""
+    calls = in_dependency_order(calls_of(blocks), set())
+    return [*blocks, *[block for call in calls for argument in call.arguments for block in argument.blocks]]

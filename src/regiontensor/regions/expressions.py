@@ -1,0 +1,52 @@
+"""What a block computes from the elements that it reads."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from regiontensor.algebra.nest import CACHE_SIZE
+from regiontensor.regions.operations import Operation
+
+
+class Operand(NamedTuple):
+    expression: "Expression | None"
+    """None is the element itself, as read."""
+
+    reads: tuple[int, ...]
+    """Which reads of the enclosing expression are this one's own. Binding them here saves renumbering a long chain."""
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Expression:
+    """A node of a graph whose leaves are reads. Equal nodes are usually one object, so shared work is done once."""
+
+    operation: Operation
+    operands: tuple[Operand, ...]
+
+
+apply = lru_cache(CACHE_SIZE)(Expression)
+
+
+class Instruction(NamedTuple):
+    operation: Operation
+    inputs: tuple[int, ...]
+    """Registers: the reads come first, then the result of each instruction."""
+
+
+@lru_cache(1024)
+def flatten(expression: Expression | None, read_count: int) -> tuple[Instruction, ...]:
+    """The instructions that compute `expression`, each once. The last gives the result."""
+    registers = {Operand(None, (read,)): read for read in range(read_count)}
+    instructions: list[Instruction] = []
+    pending = [Operand(expression, tuple(range(read_count)))]
+    while pending:
+        node, reads = current = pending.pop()
+        if node is None or current in registers:
+            continue
+        operands = [Operand(operand, tuple([reads[read] for read in own])) for operand, own in node.operands]
+        if waiting := [operand for operand in operands if operand not in registers]:
+            pending += [current, *reversed(waiting)]
+        else:
+            registers[current] = read_count + len(instructions)
+            instructions.append(Instruction(node.operation, tuple([registers[operand] for operand in operands])))
+    return tuple(instructions)

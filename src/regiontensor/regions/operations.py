@@ -1,0 +1,134 @@
+"""Torch calls kept for later: everything but their tensors is bound."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial, reduce
+from typing import Any
+
+import torch
+
+from regiontensor.internals import OpOverload, operator_path
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """Stands for a tensor among bound arguments."""
+
+    index: int
+    zero_dimensional: bool = False
+    """Tiles have dimensions, but promotion and rounding depend on which operands had none."""
+
+
+def map_arguments(function: Callable[[Any], Any], kind: type, arguments: Any) -> Any:
+    """`arguments`, with `function` applied to each `kind` in its lists, tuples and dicts."""
+    if isinstance(arguments, kind):
+        return function(arguments)
+    if isinstance(arguments, (list, tuple)):
+        mapped = [map_arguments(function, kind, argument) for argument in arguments]
+        return mapped if isinstance(arguments, list) else tuple(mapped)
+    if isinstance(arguments, dict):
+        return {name: map_arguments(function, kind, argument) for name, argument in arguments.items()}
+    return arguments
+
+
+def tensors_in(arguments: Any) -> list[torch.Tensor]:
+    """The tensors of `arguments`, in the order that `map_arguments` visits them."""
+    found: list[torch.Tensor] = []
+    map_arguments(found.append, torch.Tensor, arguments)
+    return found
+
+
+@dataclass(slots=True)
+class BoundOperator:
+    """A torch function, to be called with the tensors that fill its slots."""
+
+    operator: Callable[..., Any]
+    arguments: Sequence[Any]
+    keywords: Mapping[str, Any]
+
+    def __call__(self, *tensors: torch.Tensor) -> Any:
+        def fill(slot: Slot) -> torch.Tensor:
+            return tensors[slot.index].reshape(()) if slot.zero_dimensional else tensors[slot.index]
+
+        return self.operator(*map_arguments(fill, Slot, self.arguments), **map_arguments(fill, Slot, self.keywords))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self.operator, OpOverload):
+            return _rebind, (operator_path(self.operator), self.arguments, self.keywords)
+        return BoundOperator, (self.operator, self.arguments, self.keywords)
+
+
+def _rebind(path: tuple[str, ...], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> BoundOperator:
+    operator: Any = reduce(getattr, path, torch.ops)
+    return BoundOperator(operator, arguments, keywords)
+
+
+@dataclass(eq=False, slots=True)
+class Operation:
+    """An elementwise function that gives the same bits on a tile as on the whole tensor."""
+
+    name: str
+    function: Callable[..., torch.Tensor]
+    dtype: torch.dtype
+    detail: str = ""
+
+    def __repr__(self) -> str:
+        return f"{self.name}({self.detail})" if self.detail else self.name
+
+
+@cache
+def cast(dtype: torch.dtype) -> Operation:
+    return Operation("to", partial(torch.Tensor.to, dtype=dtype), dtype, str(dtype))
+
+
+@cache
+def bitcast(dtype: torch.dtype) -> Operation:
+    return Operation("view", partial(_bitcast, dtype), dtype, str(dtype))
+
+
+@cache
+def part(dtype: torch.dtype, index: int) -> Operation:
+    """One of the narrower elements that make up an element."""
+    return Operation("part", partial(_part, dtype, index), dtype)
+
+
+@cache
+def pack(dtype: torch.dtype) -> Operation:
+    """The wider element that its operands make up."""
+    return Operation("pack", partial(_pack, dtype), dtype)
+
+
+@cache
+def conjugate(dtype: torch.dtype) -> Operation:
+    return Operation("conj", torch.conj_physical, dtype)
+
+
+@cache
+def negate(dtype: torch.dtype) -> Operation:
+    return Operation("neg", torch.neg, dtype)
+
+
+def constant(value: torch.Tensor) -> Operation:
+    """The one element of the real tensor `value`, which nobody may change afterwards."""
+    return Operation("constant", partial(torch.reshape, value, (1,)), value.dtype)
+
+
+def lookup(table: torch.Tensor) -> Operation:
+    """`table[x]` for a real table of one dimension, which nobody may change afterwards."""
+    return Operation("lookup", partial(_lookup, table), table.dtype)
+
+
+def _bitcast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(dtype)
+
+
+def _part(dtype: torch.dtype, index: int, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.unsqueeze(-1).view(dtype).select(-1, index)
+
+
+def _pack(dtype: torch.dtype, *tensors: torch.Tensor) -> torch.Tensor:
+    return torch.stack(torch.broadcast_tensors(*tensors), -1).contiguous().view(dtype).squeeze(-1)
+
+
+def _lookup(table: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    return table[index]

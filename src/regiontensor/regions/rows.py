@@ -1,0 +1,67 @@
+"""Rows of stored tensors in an order too irregular for loops: one block, with a table of where each row starts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from regiontensor.algebra.compress import Addresses
+from regiontensor.algebra.nest import Loop, Nest, coalesce, restrict, select, span
+from regiontensor.algebra.split import divide, with_copy
+from regiontensor.regions.blocks import Block
+from regiontensor.regions.sources import Derived, Extent, Source
+from regiontensor.storage.rows import RowFile
+
+_MARGIN = 1 << 24
+"""Unused addresses after each row: more than any gap that is read through, so that no read spans two rows."""
+
+
+@dataclass(eq=False, slots=True)
+class Rows(Derived):
+    """Row `i` begins at address `starts[i]` of `source`."""
+
+    source: Source
+    starts: Addresses
+    extent: Extent
+
+
+def gathered(row: Block, steps: tuple[int, ...], index: Addresses) -> Block:
+    """The block that does `row` once for each `i`: `i` steps on in column 0, and `index[i]` steps on in the others.
+
+    Each source must lie in one `Extent`.
+    """
+    starts, row_steps, sources = [row.nest.starts[0]], [steps[0]], []
+    for column, source in enumerate(row.sources, 1):
+        assert isinstance(source.origin, Extent)
+        addresses, itemsize = span(row.nest, column), source.dtype.itemsize
+        table, pitch = addresses.start + index * steps[column], len(addresses) + _MARGIN
+        file = RowFile(source.origin.file, source.origin.position + table * itemsize, pitch * itemsize)
+        sources.append(Source(source.name, (len(index), pitch), source.dtype, Rows(source, table, Extent(file, 0))))
+        starts.append(row.nest.starts[column] - addresses.start)
+        row_steps.append(pitch)
+    nest = Nest(tuple(starts), (Loop(len(index), tuple(row_steps)), *row.nest.loops))
+    return Block(coalesce(nest), tuple(sources), row.expression)
+
+
+def without_tables(block: Block) -> Iterator[Block]:
+    """Blocks that say the same with the stored sources alone: one for each row."""
+    pending = [block]
+    while pending:
+        nest, sources, expression = block = pending.pop()
+        read = next((read for read, source in enumerate(sources) if isinstance(source.origin, Rows)), None)
+        if read is None:
+            yield block
+            continue
+        rows, width = sources[read].origin, len(nest.starts)
+        assert isinstance(rows, Rows)
+        plain = (*sources[:read], rows.source, *sources[read + 1 :])
+        pieces = divide(with_copy(nest, 1 + read), sources[read].shape[1])
+        while pieces:
+            piece = pieces.pop()
+            axis = next((axis for axis, loop in enumerate(piece.loops) if loop.steps[-2]), None)
+            if axis is None:
+                piece = piece._replace(
+                    starts=(*piece.starts[:-1], piece.starts[-1] + int(rows.starts[piece.starts[-2]]))
+                )
+                columns = [*range(1 + read), -1, *range(2 + read, width)]
+                pending.append(Block(coalesce(select(piece, columns)), plain, expression))
+            else:
+                pieces += [restrict(piece, axis, index, index + 1) for index in range(piece.loops[axis].length)]

@@ -1,0 +1,211 @@
+"""Indexing by tensors: known indices become runs, and a symbolic index into a small table becomes a lookup."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from regiontensor.algebra.compress import Addresses, compress
+from regiontensor.algebra.nest import Loop, Nest, coalesce, combine, is_ordered, select, shift, span, strided
+from regiontensor.algebra.split import PIECE_LIMIT, TooFragmented
+from regiontensor.internals import OpOverload
+from regiontensor.regions.blocks import Block
+from regiontensor.regions.layout import Layout, Shape, broadcast, is_writable, layout_of, row_major
+from regiontensor.regions.operations import lookup
+from regiontensor.regions.rows import gathered
+from regiontensor.regions.sources import Extent
+from regiontensor.regions.values import Value, dense
+from regiontensor.trace.elementwise import combined
+from regiontensor.trace.joining import wrapped
+from regiontensor.trace.strides import broadcast_shape, iterated
+from regiontensor.trace.tensor import RegionTensor, current, new, operator_rule
+from regiontensor.trace.values import captured, realized
+from regiontensor.trace.writes import check_fits
+
+aten = torch.ops.aten
+
+_FEW_RUNS = 64
+_SHORT_ROW = 16
+_MASKS, _INTEGERS = (torch.bool, torch.uint8), (torch.int64, torch.int32)
+
+
+class _Selection(NamedTuple):
+    """The view `rest`, moved along by each of `offsets`. Those come in the place of its dimension `position`."""
+
+    rest: Layout
+    position: int
+    offsets: Addresses
+    indices: list[torch.Tensor]
+
+    @property
+    def shape(self) -> Shape:
+        return torch.Size(self.around(self.rest.shape, self.offsets.shape))
+
+    def around(self, outer: Sequence[int], inner: Sequence[int]) -> Shape:
+        return (*outer[: self.position], *inner, *outer[self.position :])
+
+    def nests(self, offsets: Addresses, limit: int) -> list[Nest]:
+        """Column 0 is the row-major address of an element selected by the flat `offsets`, and column 1 its own."""
+        strides = list(row_major(self.around(self.rest.shape, offsets.shape), self.rest.dtype).strides)
+        step = strides.pop(self.position)
+        each = strided(self.rest.shape, (0, strides), (self.rest.offset, self.rest.strides))
+        runs = [combine(run, [(step, 0), (0, 1)]) for run in compress(offsets, limit)]
+        return [coalesce(shift(Nest(run.starts, run.loops + each.loops), 1, self.rest.offset)) for run in runs]
+
+
+def _known(index: torch.Tensor) -> torch.Tensor | None:
+    """The values of an index, unless reading them can wait. Those of a mask cannot, since they decide a shape."""
+    if not isinstance(index, RegionTensor):
+        return index
+    return realized([current(index)])[0] if index.dtype in _MASKS or not index.sources() else None
+
+
+def _select(layout: Layout, given: Sequence[torch.Tensor | None]) -> _Selection | None:
+    indices: dict[int, torch.Tensor] = {}
+    dimension = 0
+    for index in given:
+        if index is None:
+            dimension += 1
+            continue
+        if index.dtype not in _MASKS + _INTEGERS:
+            raise IndexError("tensors used as indices must be long, int, byte or bool tensors")
+        if (known := _known(index)) is None or (index.dtype in _MASKS and not index.ndim):
+            return None
+        if index.dtype in _MASKS and index.shape != layout.shape[dimension : dimension + index.ndim]:
+            raise IndexError(f"The shape of the mask {list(index.shape)} does not match that of {list(layout.shape)}")
+        for part in known.nonzero().unbind(1) if index.dtype in _MASKS else [known]:
+            indices[dimension] = part
+            dimension += 1
+    if dimension > len(layout.shape):
+        raise IndexError(f"too many indices for tensor of dimension {len(layout.shape)}")
+    try:
+        offsets = np.zeros(broadcast_shape([index.shape for index in indices.values()]), np.int64)
+    except RuntimeError as error:
+        raise IndexError("shape mismatch: indexing tensors could not be broadcast together") from error
+    for dimension, index in indices.items() if offsets.size else ():
+        size, array = layout.shape[dimension], index.numpy().astype(np.int64)
+        if (outside := array[(array < -size) | (array >= size)]).size:
+            raise IndexError(f"index {outside[0]} is out of bounds for dimension {dimension} with size {size}")
+        offsets += array % size * layout.strides[dimension]
+    kept = [dimension for dimension in range(len(layout.shape)) if dimension not in indices]
+    rest = layout._replace(
+        shape=tuple([layout.shape[d] for d in kept]), strides=tuple([layout.strides[d] for d in kept])
+    )
+    adjacent = max(indices) - min(indices) + 1 == len(indices)
+    return _Selection(rest, min(indices) if adjacent else 0, offsets, list(indices.values()))
+
+
+def _gather(value: Value, selection: _Selection) -> Value:
+    """The selected elements, row-major."""
+    layout, offsets = row_major(selection.shape, value.dtype), selection.offsets.ravel()
+    if 0 in layout.shape:
+        return dense(layout, [])
+    with suppress(TooFragmented):
+        return dense(layout, value.read(selection.nests(offsets, _FEW_RUNS)))
+    rest = selection.rest
+    if prod(layout.shape) > PIECE_LIMIT * _SHORT_ROW and prod(rest.shape[selection.position :]) < _SHORT_ROW:
+        raise TooFragmented  # picking single elements from a file is slower than reading them all
+    if (block := _by_table(value, selection)) is not None:
+        return dense(layout, [block])
+    return dense(layout, value.read(selection.nests(offsets, PIECE_LIMIT)))
+
+
+def _by_table(value: Value, selection: _Selection) -> Block | None:
+    """One block for all rows, if each is the same block of stored tensors, moved along."""
+    offsets, rest, position = selection.offsets.ravel(), selection.rest, selection.position
+    step = int(np.gcd.reduce(offsets - offsets.min()))
+    index = (offsets - offsets.min()) // step
+    strides = list(row_major(selection.around(rest.shape, offsets.shape), rest.dtype).strides)
+    row_step = strides.pop(position)
+    row = strided(rest.shape, (0, strides), (rest.offset + int(offsets.min()), rest.strides))
+    # With a hole after each row, the loop over rows cannot merge with another.
+    every_row = Loop(int(index.max()) + 1, (2 * len(span(row, 0)), step))
+    blocks = value.read([coalesce(Nest(row.starts, (every_row, *row.loops)))])
+    if len(blocks) != 1 or not all(type(source.origin) is Extent for source in blocks[0].sources):
+        return None
+    (starts, (outer, *loops)), sources, expression = blocks[0]
+    if outer.length != every_row.length or outer.steps[0] != every_row.steps[0]:
+        return None
+    return gathered(Block(Nest(starts, tuple(loops)), sources, expression), (row_step, *outer.steps[1:]), index)
+
+
+@operator_rule(aten.index.Tensor)
+def _index(operator: OpOverload, tensor: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> Any:
+    layout = layout_of(tensor)
+    if (selection := _select(layout, indices)) is None:
+        return _look_up(tensor, indices)
+    rest, inner = selection.rest, selection.offsets.shape
+    operands = [rest._replace(shape=selection.shape, strides=selection.around(rest.strides, [0] * len(inner)))]
+    for index in selection.indices:
+        strides = broadcast(layout_of(index), inner).strides
+        operands.append(rest._replace(shape=selection.shape, strides=selection.around([0] * len(rest.shape), strides)))
+    return new(_gather(captured(tensor), selection).laid_out(iterated(operands, layout.dtype)))
+
+
+def _look_up(table: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> Any:
+    index = indices[0]
+    if len(indices) > 1 or not isinstance(index, RegionTensor) or index.dtype not in _INTEGERS:
+        return NotImplemented
+    if isinstance(table, RegionTensor):
+        if table.sources():
+            return NotImplemented
+        (table,) = realized([current(table)])
+    if table.ndim == 2 and 0 < table.shape[1] <= _SHORT_ROW and table.is_contiguous() and index.is_contiguous():
+        return torch.stack([_look_up(column, indices) for column in table.unbind(1)], -1)
+    if table.ndim != 1:
+        return NotImplemented
+    layout = iterated([index._layout._replace(strides=(0,) * index.ndim), index._layout], table.dtype)
+    return new(combined(lookup(table.detach().clone()), [current(index)], layout, (None,)))
+
+
+@operator_rule(aten.index_select.default)
+def _index_select(operator: OpOverload, tensor: torch.Tensor, dimension: int, index: torch.Tensor) -> Any:
+    dimension = wrapped(dimension, tensor.ndim)
+    if not tensor.ndim or index.ndim > 1 or index.dtype not in _INTEGERS or (known := _known(index)) is None:
+        return NotImplemented
+    if (known < 0).any():
+        raise IndexError("index out of range in self")
+    selection = _select(layout_of(tensor), [*[None] * dimension, known.reshape(-1)])
+    assert selection is not None
+    return new(_gather(captured(tensor), selection))
+
+
+@operator_rule(aten.index_put_.default)
+def _index_put(
+    operator: OpOverload,
+    tensor: RegionTensor,
+    indices: Sequence[torch.Tensor | None],
+    values: torch.Tensor,
+    accumulate: bool = False,
+) -> Any:
+    target = current(tensor)
+    if accumulate or not is_writable(target.layout) or (selection := _select(target.layout, indices)) is None:
+        return NotImplemented
+    if values.dtype != tensor.dtype:
+        raise RuntimeError(
+            f"Index put requires the source and destination dtypes match, got {tensor.dtype} and {values.dtype}."
+        )
+    if isinstance(values, RegionTensor) and values._storage is tensor._storage:
+        return NotImplemented
+    check_fits(values.shape, selection.shape)
+    if 0 in selection.shape:
+        return tensor
+    # In rising order the destinations compress well. Of repeated ones the last wins, as in eager.
+    flat = selection.offsets.ravel()
+    offsets, from_end = np.unique(flat[::-1], return_index=True)
+    own, contents = captured(values)
+    spread = Value(broadcast(own, selection.shape), contents).laid_out(row_major(selection.shape, own.dtype))
+    rows = row_major(selection.around(selection.rest.shape, flat.shape), own.dtype)
+    order = _select(rows, [*[None] * selection.position, torch.from_numpy(len(flat) - 1 - from_end)])
+    assert order is not None
+    ordered = _gather(Value(rows, spread.contents), order)
+    for nest in selection.nests(offsets, PIECE_LIMIT):
+        view = coalesce(select(nest, (1, 0)))
+        if not is_ordered(view):
+            return NotImplemented
+        target = Value(target.layout, target.written(coalesce(select(view, (0,))), ordered.read([view])))
+    tensor._storage.contents = target.contents
+    return tensor

@@ -1,0 +1,151 @@
+"""Operations that put tensors side by side, or reorder one along a dimension."""
+
+from collections.abc import Sequence
+from functools import lru_cache, reduce
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+from regiontensor.algebra.nest import coalesce, strided
+from regiontensor.internals import OpOverload
+from regiontensor.regions.blocks import Block, then
+from regiontensor.regions.layout import Layout
+from regiontensor.regions.operations import cast
+from regiontensor.regions.values import dense
+from regiontensor.trace.strides import copied, like_all
+from regiontensor.trace.tensor import RegionTensor, current, function_rule, new, operator_rule
+from regiontensor.trace.values import captured
+from regiontensor.trace.views import viewed
+from regiontensor.trace.writes import check_cast
+
+aten = torch.ops.aten
+
+
+class _Placement(NamedTuple):
+    result: Layout
+    strides: tuple[int, ...]
+    """Of each operand in the result's storage."""
+
+    offsets: tuple[int, ...]
+
+
+@operator_rule(aten.cat.default, aten.stack.default)
+def _join(operator: OpOverload, tensors: Sequence[torch.Tensor], dim: int = 0) -> RegionTensor:
+    values = [captured(tensor) for tensor in tensors]
+    place = _stacked if operator is aten.stack.default else _concatenated
+    result, strides, offsets = place(tuple([value.layout for value in values]), dim)
+    blocks: list[Block] = []
+    for value, offset in zip(values, offsets):
+        placed = value.blocks_at(strides, offset)
+        blocks += placed if value.layout.dtype is result.dtype else then(placed, cast(result.dtype))
+    return new(dense(result, blocks))
+
+
+@function_rule(torch.cat, torch.concat, torch.stack)
+def _join_at_once(function: Any, *arguments: Any, **keywords: Any) -> Any:
+    """A short cut: on the long way, torch asks each of hundreds of experts for its device."""
+    tensors, *dimension = *arguments, *keywords.values()
+    if not arguments or keywords.keys() - {"dim"} or [type(value) for value in dimension] not in ([], [int]):
+        return NotImplemented
+    if set(map(type, tensors)) != {RegionTensor} or any([tensor.requires_grad for tensor in tensors]):
+        return NotImplemented
+    return _join(aten.stack.default if function is torch.stack else aten.cat.default, tensors, *dimension)
+
+
+@lru_cache(256)
+def _concatenated(layouts: tuple[Layout, ...], dimension: int) -> _Placement:
+    for position, layout in enumerate(layouts):
+        if not layout.shape:
+            raise RuntimeError(f"zero-dimensional tensor (at position {position}) cannot be concatenated")
+    dtypes = dict.fromkeys([layout.dtype for layout in layouts])
+    dtype = reduce(torch.promote_types, dtypes)
+    for own in dtypes:
+        check_cast(own, dtype)
+    # Torch lets a tensor of shape (0,) join any others.
+    first = next((layout.shape for layout in layouts if layout.shape != (0,)), None)
+    if first is None:
+        return _Placement(like_all(layouts, (0,), dtype), (1,), (0,) * len(layouts))
+    dimension = wrapped(dimension, len(first))
+    before, after = first[:dimension], first[dimension + 1 :]
+    starts, length = [], 0
+    for position, (shape, *_) in enumerate(layouts):
+        starts.append(length)
+        if shape != (0,):
+            if len(shape) != len(first) or shape[:dimension] != before or shape[dimension + 1 :] != after:
+                raise RuntimeError(
+                    f"Sizes of tensors must match except in dimension {dimension}. "
+                    f"Expected {list(first)} but got {list(shape)} for tensor number {position} in the list."
+                )
+            length += shape[dimension]
+    result = like_all(layouts, (*before, length, *after), dtype)
+    return _Placement(result, result.strides, tuple([start * result.strides[dimension] for start in starts]))
+
+
+@lru_cache(256)
+def _stacked(layouts: tuple[Layout, ...], dimension: int) -> _Placement:
+    shape = layouts[0].shape
+    dimension = wrapped(dimension, len(shape) + 1)
+    for position, layout in enumerate(layouts):
+        if layout.shape != shape:
+            raise RuntimeError(
+                f"stack expects each tensor to be equal size, but got {list(shape)} at entry 0 "
+                f"and {list(layout.shape)} at entry {position}"
+            )
+    if dimension == len(shape):
+        result, strides, offsets = _concatenated(
+            tuple([viewed(aten.unsqueeze.default, own, -1) for own in layouts]), -1
+        )
+        return _Placement(result, strides[:-1], offsets)
+    result, strides, offsets = _concatenated(layouts, dimension)
+    stacked_shape = (*shape[:dimension], len(layouts), *shape[dimension:])
+    return _Placement(viewed(aten.view.default, result, stacked_shape), strides, offsets)
+
+
+def wrapped(dimension: int, rank: int) -> int:
+    """`dimension`, counted from the front. A 0-d tensor accepts 0 and -1."""
+    rank = max(rank, 1)
+    if not -rank <= dimension < rank:
+        raise IndexError(
+            f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dimension})"
+        )
+    return dimension % rank
+
+
+@operator_rule(aten.flip.default)
+def _flip(operator: OpOverload, tensor: RegionTensor, dimensions: list[int]) -> RegionTensor:
+    value = current(tensor)
+    shape, strides, offset, dtype, _, _ = value.layout
+    flipped = {wrapped(dimension, len(shape)) for dimension in dimensions}
+    if len(flipped) < len(dimensions):
+        raise RuntimeError(f"a dim appears multiple times in the list of dims {dimensions}")
+    result = copied(value.layout, dtype)
+    offset += sum([(size - 1) * stride for index, (size, stride) in enumerate(zip(shape, strides)) if index in flipped])
+    steps = [-stride if index in flipped else stride for index, stride in enumerate(strides)]
+    views = [coalesce(strided(shape, (0, result.strides), (offset, steps)))] if prod(shape) else []
+    return new(dense(result, value.read(views)))
+
+
+@operator_rule(aten.roll.default)
+def _roll(
+    operator: OpOverload, tensor: torch.Tensor, shifts: list[int], dimensions: Sequence[int] = ()
+) -> torch.Tensor:
+    if len(shifts) == 1 and not dimensions:
+        return tensor.contiguous().view(-1).roll(shifts, 0).view(tensor.shape)
+    if not shifts or len(shifts) != len(dimensions):
+        raise RuntimeError(f"shifts and dimensions must align. shifts: {len(shifts)}, dims:{len(dimensions)}")
+    if not tensor.numel():
+        return tensor.clone()
+    for shift, dimension in zip(shifts, dimensions):
+        size = tensor.size(dimension)
+        tensor = torch.cat(tensor.split([-shift % size, size - -shift % size], dimension)[::-1], dimension)
+    return tensor
+
+
+@operator_rule(aten.channel_shuffle.default)
+def _channel_shuffle(operator: OpOverload, tensor: torch.Tensor, groups: int) -> torch.Tensor:
+    if tensor.ndim < 3 or groups <= 0 or tensor.shape[1] % groups:
+        raise RuntimeError(f"channel_shuffle cannot divide the channels of {list(tensor.shape)} into {groups} groups")
+    shuffled = tensor.unflatten(1, (groups, tensor.shape[1] // groups)).transpose(1, 2).flatten(1, 2)
+    layout = captured(tensor).layout
+    return new(captured(shuffled).laid_out(like_all([layout], layout.shape, layout.dtype)))

@@ -1,0 +1,129 @@
+"""Operations that blocks cannot say. They run on whole operands: at load time if that can wait, and else now."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from regiontensor.internals import OpOverload, operator_path, out_parameters, parameters, written_parameters
+from regiontensor.regions.deferred import Call
+from regiontensor.regions.layout import Layout, is_dense, layout_of, reach, row_major
+from regiontensor.regions.operations import BoundOperator, Slot, constant, map_arguments, tensors_in
+from regiontensor.regions.values import Value, filled
+from regiontensor.trace.tensor import RegionTensor, new
+from regiontensor.trace.values import captured, meta_tensor, realized, sample
+from regiontensor.trace.views import grown
+from regiontensor.trace.writes import assign
+
+_DRAWS = ("normal_", "uniform_", "random_", "bernoulli_", "exponential_", "geometric_", "cauchy_", "log_normal_")
+_DRAWS_LIKE = ("rand_like", "randn_like", "randint_like")
+
+
+def written_tensors(operator: object, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[torch.Tensor]:
+    if not isinstance(operator, OpOverload) or not written_parameters(operator):
+        return []
+    named = dict(zip(parameters(operator), arguments), **keywords)
+    return tensors_in([named.get(name) for name in written_parameters(operator)])
+
+
+class _Invocation:
+    """A call taken apart: each distinct tensor has a slot."""
+
+    def __init__(self, operator: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+        self.tensors = list({id(tensor): tensor for tensor in tensors_in((arguments, keywords))}.values())
+        slots = {id(tensor): Slot(index) for index, tensor in enumerate(self.tensors)}
+        self.function = BoundOperator(
+            operator, *map_arguments(lambda t: slots[id(t)], torch.Tensor, (arguments, keywords))
+        )
+        self.written = sorted({slots[id(tensor)].index for tensor in written_tensors(operator, arguments, keywords)})
+        self.name = operator_path(operator)[1] if isinstance(operator, OpOverload) else operator.__name__
+        outs = out_parameters(operator) if isinstance(operator, OpOverload) else ()
+        inputs = (
+            arguments[self.name in _DRAWS + _DRAWS_LIKE :],
+            [keywords[name] for name in keywords if name not in outs],
+        )
+        self._read = {id(tensor) for tensor in tensors_in(inputs)}
+
+    def value(self, tensor: torch.Tensor) -> Value:
+        """What the call sees of `tensor`. If it will only overwrite it, nothing is read."""
+        if id(tensor) in self._read:
+            return captured(tensor)
+        layout = layout_of(tensor)._replace(offset=0)
+        return Value(layout, filled(row_major((reach(layout),), layout.dtype), constant(sample(layout.dtype))).contents)
+
+    def store(self, tensor: torch.Tensor, value: Value) -> None:
+        assert isinstance(tensor, RegionTensor)
+        if tensor.shape != value.shape:
+            grown(tensor, tensor._layout._replace(shape=value.shape, strides=value.layout.strides))
+        assign(self.name, tensor, value)
+
+
+def run_now(operator: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Read the operands and call eager. New tensors come back real."""
+    invocation = _Invocation(operator, arguments, keywords)
+    tensors = invocation.tensors
+    loaded = iter(realized([invocation.value(tensor) for tensor in tensors if isinstance(tensor, RegionTensor)]))
+    reals = [next(loaded) if isinstance(tensor, RegionTensor) else tensor for tensor in tensors]
+    result = invocation.function(*reals)
+    for index in invocation.written:
+        if reals[index] is not tensors[index]:
+            invocation.store(tensors[index], captured(reals[index]))
+    originals = {id(reals[index]): tensors[index] for index in invocation.written}
+    return _like(result, map_arguments(lambda real: originals.get(id(real), real), torch.Tensor, result))
+
+
+@dataclass
+class _Outputs:
+    """All that a call produces: the operands that it wrote to, and then the other tensors that it returned."""
+
+    function: BoundOperator
+    written: list[int]
+
+    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        return self.among(tensors, self.function(*tensors))
+
+    def among(self, tensors: Sequence[torch.Tensor], result: Any) -> list[torch.Tensor]:
+        written = [tensors[index] for index in self.written]
+        return written + [tensor for tensor in tensors_in(result) if not any(tensor is other for other in written)]
+
+
+def defer(operator: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Learn the layouts of the results on the meta device, and leave the work for load time."""
+    invocation = _Invocation(operator, arguments, keywords)
+    tensors, outputs = invocation.tensors, _Outputs(invocation.function, invocation.written)
+    if torch.device(keywords.get("device") or "cpu").type != "cpu":
+        return run_now(operator, *arguments, **keywords)
+    metas = [meta_tensor(layout_of(tensor)) for tensor in tensors]
+    on_meta = {**invocation.function.keywords, **({"device": "meta"} if "device" in keywords else {})}
+    try:
+        result = BoundOperator(operator, invocation.function.arguments, on_meta)(*metas)
+        produced = outputs.among(metas, result)
+        foretold = all(
+            tensor.is_meta and tensor.layout == torch.strided and not tensor.is_quantized for tensor in produced
+        )
+    except Exception:
+        # Either the shape depends on values, or the call is wrong. Only eager can tell which.
+        return run_now(operator, *arguments, **keywords)
+    if not foretold:
+        return run_now(operator, *arguments, **keywords)
+    layouts = [_own_layout(tensor) for tensor in produced]
+    call = Call(invocation.name, outputs, [invocation.value(tensor).as_argument() for tensor in tensors], layouts)
+    values = [Value(layout, call.contents(index)) for index, layout in enumerate(layouts)]
+    for index, value in zip(invocation.written, values):
+        invocation.store(tensors[index], value)
+    symbolic = [tensors[index] for index in invocation.written] + [
+        new(value) for value in values[len(invocation.written) :]
+    ]
+    replacements = {id(meta): tensor for meta, tensor in zip(produced, symbolic)}
+    return _like(result, map_arguments(lambda meta: replacements[id(meta)], torch.Tensor, result))
+
+
+def _own_layout(tensor: torch.Tensor) -> Layout:
+    layout = Layout(tensor.shape, tensor.stride(), 0, tensor.dtype)
+    return layout if is_dense(layout) else row_major(tensor.shape, tensor.dtype)
+
+
+def _like(original: Any, mapped: Any) -> Any:
+    """`mapped`, as the same kind of named tuple as `original`."""
+    return type(original)(mapped) if isinstance(original, tuple) else mapped

@@ -1,0 +1,115 @@
+"""Calls that never reach the dispatcher, and would otherwise act on the empty meta tensor underneath."""
+
+import copy
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from regiontensor.errors import unsupported
+from regiontensor.regions.blocks import Block
+from regiontensor.regions.deferred import all_blocks, calls_of, in_dependency_order
+from regiontensor.regions.expressions import Expression
+from regiontensor.regions.layout import Layout
+from regiontensor.trace.tensor import RegionTensor, Storage, current, function_rule, rebind, wrap
+from regiontensor.trace.values import captured, realized, sample
+
+Tensor: Any = torch.Tensor
+
+
+@function_rule(Tensor.data.__set__)
+def _set_data(function: Any, tensor: RegionTensor, other: torch.Tensor) -> None:
+    if isinstance(other, RegionTensor):
+        rebind(tensor, other._layout, other._storage)
+    elif isinstance(other, torch.Tensor) and other.is_cpu and other.layout == torch.strided:
+        layout, contents = captured(other)
+        rebind(tensor, layout, Storage(contents))
+    else:
+        raise unsupported("Assigning to .data", "a symbolic tensor can only become another dense CPU tensor.")
+
+
+@function_rule(Tensor.tolist, Tensor.numpy)
+def _export(function: Any, tensor: RegionTensor, *arguments: Any, **keywords: Any) -> Any:
+    result = function(realized([current(tensor)])[0].requires_grad_(tensor.requires_grad), *arguments, **keywords)
+    if function is Tensor.numpy:
+        result.flags.writeable = False  # in eager, a write to the array would reach the tensor
+    return result
+
+
+@function_rule(Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__bool__, Tensor.__complex__)
+def _number(function: Any, tensor: RegionTensor) -> Any:
+    """`torch.tensor([x])` calls these with the dispatcher's way to us switched off."""
+    return function(realized([current(tensor)])[0]) if tensor.numel() == 1 else NotImplemented
+
+
+@function_rule(Tensor.__format__)
+def _format(function: Any, tensor: RegionTensor, specification: str) -> str:
+    return format(repr(tensor) if tensor.ndim else tensor.item(), specification)
+
+
+@function_rule(Tensor.new_tensor, Tensor.new)
+def _new_real(function: Any, tensor: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+    """These take their device from the dispatch keys, which say `meta`."""
+    if not isinstance(tensor, RegionTensor):
+        return NotImplemented
+    if function is Tensor.new and arguments and isinstance(arguments[0], RegionTensor):
+        return arguments[0].view(arguments[0].shape)
+    return function(sample(tensor.dtype), *arguments, **keywords)
+
+
+@function_rule(
+    *(Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__, Tensor.share_memory_),
+    *(Tensor.apply_, Tensor.map_, Tensor.map2_, getattr(Tensor, "const_data_ptr", Tensor.data_ptr)),
+)
+def _needs_memory(function: Any, *arguments: Any, **keywords: Any) -> None:
+    reason = "a symbolic tensor has no memory. Write it with `regiontensor.save_checkpoint`, or read it with `load`."
+    raise unsupported(f"{function.__name__}()", reason)
+
+
+@function_rule(Tensor.is_set_to)
+def _is_set_to(function: Any, first: torch.Tensor, second: torch.Tensor) -> bool:
+    if not isinstance(first, RegionTensor) or not isinstance(second, RegionTensor):
+        return False
+    return first._storage is second._storage and first._layout[:3] == second._layout[:3]
+
+
+@function_rule(Tensor.__deepcopy__)
+def _deepcopy(function: Any, tensor: RegionTensor, memo: dict[int, Any]) -> RegionTensor:
+    # Views that shared a storage share its copy. The memo keeps the original alive, so that its id stays its own.
+    _, storage = memo.setdefault(id(tensor._storage), (tensor._storage, Storage(tensor._storage.contents)))
+    return _rebuild((), tensor._layout, storage, tensor.requires_grad, copy.deepcopy(vars(tensor), memo))
+
+
+@function_rule(Tensor.__reduce_ex__)
+def _reduce(function: Any, tensor: RegionTensor, protocol: int) -> Any:
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__") != "torch.serialization":
+        frame = frame.f_back
+    if frame is not None:  # `torch.save` makes a checkpoint, which must hold values
+        return tensor.materialize().requires_grad_(tensor.requires_grad).__reduce_ex__(protocol)
+    blocks = tensor._storage.contents.blocks
+    # Pickle recurses. With each node listed after those that it refers to, it never goes deep.
+    nodes = [*_expressions_in_order(all_blocks(blocks)), *in_dependency_order(calls_of(blocks), set())]
+    return _rebuild, (nodes, tensor._layout, tensor._storage, tensor.requires_grad, vars(tensor))
+
+
+def _expressions_in_order(blocks: Iterable[Block]) -> list[Expression]:
+    done: dict[Expression, None] = {}
+    pending = [block.expression for block in blocks if block.expression]
+    while pending:
+        waiting = [operand for operand, _ in pending[-1].operands if operand and operand not in done]
+        if waiting:
+            pending += waiting
+        else:
+            done[pending.pop()] = None
+    return list(done)
+
+
+def _rebuild(
+    nodes: object, layout: Layout, storage: Storage, requires_grad: bool, attributes: dict[str, Any]
+) -> RegionTensor:
+    tensor = wrap(layout, storage)
+    tensor.requires_grad_(requires_grad)
+    vars(tensor).update(attributes)
+    return tensor

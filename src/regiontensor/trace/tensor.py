@@ -1,0 +1,160 @@
+"""The tensor class. It holds a layout and a storage, and hands every operation to a registered rule."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from regiontensor.internals import OpOverload, make_wrapper, set_conjugate, set_negative, without_subclasses
+from regiontensor.plan.destinations import Fresh
+from regiontensor.plan.plan import Plan
+from regiontensor.regions.blocks import Contents
+from regiontensor.regions.deferred import all_blocks
+from regiontensor.regions.layout import Layout, row_major
+from regiontensor.regions.sources import Source, in_memory
+from regiontensor.regions.values import Value, is_named, whole
+from regiontensor.trace.coordinates import RegionBlock, region_blocks
+
+Rule = Callable[..., Any]
+"""Takes the function or operator, and then its arguments. Gives `NotImplemented` for a case that it leaves."""
+
+FUNCTION_RULES: dict[Any, Rule] = {}
+"""For what only Python sees, and for hot calls, by torch function."""
+
+OPERATOR_RULES: dict[OpOverload, Rule] = {}
+"""For the ATen operators that all other calls arrive as."""
+
+CPU = torch.device("cpu")
+_META = torch.device("meta")
+_STRIDED = torch.strided
+_DEVICE = torch.ops.prim.device.default
+
+
+def function_rule(*functions: Any) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        FUNCTION_RULES.update(dict.fromkeys(functions, rule))
+        return rule
+
+    return register
+
+
+def operator_rule(*operators: OpOverload) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        OPERATOR_RULES.update(dict.fromkeys(operators, rule))
+        return rule
+
+    return register
+
+
+class Storage:
+    """What views share. A write replaces the contents, so that values taken earlier stay as they were."""
+
+    __slots__ = ("_contents",)
+
+    def __init__(self, contents: Contents | Source) -> None:
+        self._contents = contents
+
+    @property
+    def contents(self) -> Contents:
+        contents = self._contents
+        return whole(contents) if isinstance(contents, Source) else contents
+
+    @contents.setter
+    def contents(self, contents: Contents) -> None:
+        self._contents = contents
+
+
+class RegionTensor(torch.Tensor):
+    """A CPU tensor that knows where each of its elements comes from, and holds none of them."""
+
+    __slots__ = ("_layout", "_storage")
+    _layout: Layout
+    _storage: Storage
+    _dispatch: ClassVar[Callable[[OpOverload, Sequence[Any], Mapping[str, Any]], Any]]
+
+    @staticmethod
+    def leaf(source: str, shape: Sequence[int], dtype: torch.dtype) -> "RegionTensor":
+        """A contiguous tensor with no file behind it, whose values are supplied later under the name `source`."""
+        layout = row_major(torch.empty(tuple(shape), dtype=dtype, device=_META).shape, dtype)
+        return wrap(layout, Storage(Source(source, layout.shape, dtype, None)))
+
+    @property
+    def blocks(self) -> list[RegionBlock]:
+        """Where the elements come from. No two blocks overlap."""
+        return list(region_blocks(current(self).blocks, self._layout.shape))
+
+    def sources(self) -> set[str]:
+        """The names of the stored tensors and leaves that the elements depend on."""
+        return {
+            source.name for block in all_blocks(current(self).blocks) for source in block.sources if is_named(source)
+        }
+
+    def materialize(self, sources: Mapping[str, torch.Tensor] | None = None) -> torch.Tensor:
+        """The values, as a new contiguous tensor. `sources` gives the real tensor of each leaf, by name."""
+        leaves = {}
+        for name in self.sources() & sources.keys() if sources else ():
+            assert sources is not None
+            tensor = sources[name]
+            leaves[name] = in_memory(name, tensor.materialize() if isinstance(tensor, RegionTensor) else tensor)
+        return Plan([("the tensor", current(self), Fresh())], leaves=leaves).execute()["the tensor"]
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        names = sorted(self.sources())
+        listed = ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+        blocks = len(current(self).blocks)
+        summary = f"{blocks:,} block{'s' * (blocks != 1)}" + (f" from {listed}" if names else "")
+        return f"RegionTensor({list(self._layout.shape)}, {self._layout.dtype}, {summary})"
+
+    # Converters ask for these all the time, and torch's own would go round through `__torch_function__`.
+    shape = property(lambda self: self._layout.shape)  # type: ignore[assignment]
+    dtype = property(lambda self: self._layout.dtype)  # type: ignore[assignment]
+    ndim = property(lambda self: len(self._layout.shape))  # type: ignore[assignment]
+    device = property(lambda self: CPU)  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords = keywords or {}
+        with without_subclasses():
+            if (rule := FUNCTION_RULES.get(function)) is not None:
+                if (result := rule(function, *arguments, **keywords)) is not NotImplemented:
+                    return result
+            return function(*arguments, **keywords)
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:  # type: ignore[override]
+        if operator is _DEVICE:
+            return CPU
+        if len(types) > 1:
+            return NotImplemented  # another subclass, such as DTensor, unwraps itself first
+        with without_subclasses():
+            return cls._dispatch(operator, arguments, keywords or {})
+
+
+def wrap(layout: Layout, storage: Storage) -> RegionTensor:
+    """On `meta`, so that no kernel can touch memory, yet reporting `cpu`, so that `device=x.device` makes real data."""
+    shape, strides, offset, dtype, conjugate, negative = layout
+    tensor: RegionTensor
+    tensor = make_wrapper(RegionTensor, shape, strides, offset, None, dtype, _STRIDED, _META, False, False, None, True)
+    tensor._layout = layout
+    tensor._storage = storage
+    if conjugate or negative:
+        set_conjugate(tensor, conjugate)
+        set_negative(tensor, negative)
+    return tensor
+
+
+def new(value: Value) -> RegionTensor:
+    """A tensor that aliases no other."""
+    return wrap(value.layout, Storage(value.contents))
+
+
+def current(tensor: RegionTensor) -> Value:
+    return Value(tensor._layout, tensor._storage.contents)
+
+
+def rebind(tensor: RegionTensor, layout: Layout, storage: Storage) -> RegionTensor:
+    """Make `tensor` another view, in place."""
+    with without_subclasses(), torch.inference_mode(tensor.is_inference()):
+        torch.Tensor.data.__set__(tensor, wrap(layout, storage))  # type: ignore[attr-defined]
+    tensor._layout, tensor._storage = layout, storage
+    return tensor
