@@ -13,6 +13,7 @@ from regiontensor.collective import from_first, place_in, together
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.replacing import check_extra_name, replacement
 from regiontensor.formats.writing import INDEX_FILE, Description, Shard, index_of, lay_out, parse_size
+from regiontensor.pauses import without_collection
 from regiontensor.plan.destinations import FileRange
 from regiontensor.plan.plan import Plan
 from regiontensor.storage.commit import Staging
@@ -76,7 +77,7 @@ def write_checkpoint(
     Rank 0 alone creates and commits files, so only its `extra_files` and `overwrite` count.
     """
     rank, rank_count = place_in(group)
-    with together(group):
+    with together(group), without_collection():
         path, shard_size = _local_path(directory), parse_size(max_shard_size)
         for name in extra_files:
             check_extra_name(name)
@@ -85,7 +86,7 @@ def write_checkpoint(
 
     # Rank 0's order holds for all: a converter that walks a set yields another order in each process.
     token, agreed, agreed_size = from_first(group, (uuid.uuid4().hex, own if rank == 0 else [], shard_size))
-    with together(group):
+    with together(group), without_collection():
         if rank:
             _check_agreement(own, agreed, shard_size, agreed_size)
         shards = lay_out(agreed, shard_size)
@@ -179,6 +180,6 @@ def _create(staging: Staging, shards: Sequence[Shard], extra_files: Mapping[str,
 
 def _reads_from(plan: Plan, directory: Path) -> bool:
     """Whether a source lies in `directory`, or is a link to a file there."""
-    names = {read.file.name for read in plan.reads}
+    names = {read.file for read in plan.reads}
     parents = {os.path.dirname(path) for name in names for path in (name, os.path.realpath(name))}
     return os.path.realpath(directory) in map(os.path.realpath, parents)

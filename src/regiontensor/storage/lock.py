@@ -42,13 +42,11 @@ def _acquire(workspace: Path) -> int:
         raise CheckpointError(f"{workspace} is a link, so no save made it. Delete it.")
     while True:
         workspace.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            workspace.mkdir()
         try:
-            with suppress(FileExistsError):
-                workspace.mkdir()
             descriptor = os.open(workspace / LOCK, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
         except FileNotFoundError:
-            if workspace.exists() or not workspace.parent.exists():
-                raise
             continue  # a save that was just ending removed the workspace
         try:
             if not _try_lock(descriptor):
