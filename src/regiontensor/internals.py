@@ -46,6 +46,9 @@ def portable_kernel(operator: OpOverload) -> Callable[..., Any] | None:
 
 
 class DispatchMode(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or else its first use imports the compiler, which takes a second

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import torch
-from torch.distributed.checkpoint import LoadPlanner
+from torch.distributed.checkpoint.planner import LoadPlanner
 
 from regiontensor.checkpoint import fresh_outputs
 from regiontensor.filling import Filling, Target

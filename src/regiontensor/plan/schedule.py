@@ -49,7 +49,8 @@ class Schedule:
         self.names = [name for name, _, _ in outputs]
         for layer in _layers(outputs):
             self._add(layer)
-        for call, stage in {call: stage for stage in self.stages for call in stage.needs}.items():
+        last_uses = {call: stage for stage in self.stages for call in stage.needs}
+        for call, stage in last_uses.items():
             stage.frees.append(call)
 
     def _add(self, outputs: list[Output]) -> None:

@@ -120,7 +120,7 @@ def tasks(pieces: Iterable[Piece], tile_size: int) -> list[Task]:
     buffered = []
     for memory, dtype, block in others:
         for tile, fetches in _tiles(memory, dtype, block, tile_size):
-            size = tile.tiling.count * dtype.itemsize
+            size = tile.tiling.size * dtype.itemsize
             if fetches and fetches[0].repeats and tile.program.copies and tile.tiling.in_place:
                 _, position, length, repeats, _, itemsize, file, _, _ = fetches[0]
                 found.append(

@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    count: int
+    size: int
     accesses: tuple[Access, ...]
     in_place: bool
     """Whether the runs of the one read, laid end to end, are the destination."""
@@ -54,7 +54,7 @@ def _split(nest: Nest, inputs: tuple[Input, ...], itemsize: int, budget: int) ->
     sizes = [
         access.fetched * source.itemsize * (source.gap is not None) for access, source in zip(tiling.accesses, inputs)
     ]
-    cost = max(sum(sizes), tiling.count * itemsize)
+    cost = max(sum(sizes), tiling.size * itemsize)
     if cost <= budget or count(nest) == 1:
         yield nest
         return

@@ -23,7 +23,7 @@ class Argument(NamedTuple):
 
 @dataclass(eq=False, slots=True, repr=False)
 class Call:
-    """`function` takes the real `arguments`, which it may change, and gives a tensor for each of the dense `results`."""
+    """`function` takes the real `arguments`, which it may change, and gives tensors that fit the dense `results`."""
 
     name: str
     function: Callable[..., Sequence[torch.Tensor]]

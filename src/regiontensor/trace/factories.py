@@ -70,6 +70,6 @@ class _Tracing(TorchFunctionMode):
 
 @contextmanager
 def tracing() -> Iterator[None]:
-    """Within the block, `torch.zeros`, `empty`, `full` and the like are symbolic, so that filling them reads nothing."""
+    """Within the block, `torch.zeros`, `empty`, `full` and the like are symbolic, so filling them reads nothing."""
     with _Tracing():
         yield

@@ -48,7 +48,7 @@ def _join_at_once(function: Any, *arguments: Any, **keywords: Any) -> Any:
     tensors, *dimension = *arguments, *keywords.values()
     if not arguments or keywords.keys() - {"dim"} or [type(value) for value in dimension] not in ([], [int]):
         return NotImplemented
-    if set(map(type, tensors)) != {RegionTensor} or any([tensor.requires_grad for tensor in tensors]):
+    if set(map(type, tensors)) != {RegionTensor} or any(tensor.requires_grad for tensor in tensors):
         return NotImplemented
     return _join(aten.stack.default if function is torch.stack else aten.cat.default, tensors, *dimension)
 

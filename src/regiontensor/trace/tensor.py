@@ -98,7 +98,7 @@ class RegionTensor(torch.Tensor):
             leaves[name] = in_memory(name, tensor.materialize() if isinstance(tensor, RegionTensor) else tensor)
         return Plan([("the tensor", current(self), Fresh())], leaves=leaves).execute()["the tensor"]
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         names = sorted(self.sources())
         listed = ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
         blocks = len(current(self).blocks)
@@ -106,10 +106,10 @@ class RegionTensor(torch.Tensor):
         return f"RegionTensor({list(self._layout.shape)}, {self._layout.dtype}, {summary})"
 
     # Converters ask for these all the time, and torch's own would go round through `__torch_function__`.
-    shape = property(lambda self: self._layout.shape)  # type: ignore[assignment]
-    dtype = property(lambda self: self._layout.dtype)  # type: ignore[assignment]
-    ndim = property(lambda self: len(self._layout.shape))  # type: ignore[assignment]
-    device = property(lambda self: CPU)  # type: ignore[assignment]
+    shape = property(lambda self: self._layout.shape)
+    dtype = property(lambda self: self._layout.dtype)
+    ndim = property(lambda self: len(self._layout.shape))
+    device = property(lambda self: CPU)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
@@ -133,8 +133,9 @@ class RegionTensor(torch.Tensor):
 def wrap(layout: Layout, storage: Storage) -> RegionTensor:
     """On `meta`, so that no kernel can touch memory, yet reporting `cpu`, so that `device=x.device` makes real data."""
     shape, strides, offset, dtype, conjugate, negative = layout
-    tensor: RegionTensor
-    tensor = make_wrapper(RegionTensor, shape, strides, offset, None, dtype, _STRIDED, _META, False, False, None, True)
+    tensor: RegionTensor = make_wrapper(
+        RegionTensor, shape, strides, offset, None, dtype, _STRIDED, _META, False, False, None, True
+    )
     tensor._layout = layout
     tensor._storage = storage
     if conjugate or negative:
