@@ -1,0 +1,26 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def published():
+    """Gives the directory of a model from the Hugging Face Hub. Skips the test when the Hub cannot be reached."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    def download(name):
+        try:
+            return snapshot_download(name, allow_patterns=["*.safetensors", "*.json", "*.txt"], ignore_patterns=["*/*"])
+        except LocalEntryNotFoundError:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip(f"{name} is not cached, and the Hub cannot be reached")
+
+    return download
