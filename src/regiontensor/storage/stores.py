@@ -18,8 +18,7 @@ _VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_
 
 
 def _status(system: Any, path: str) -> dict[str, Any]:
-    system.invalidate_cache(posixpath.dirname(path))
-    system.invalidate_cache(path)
+    system.invalidate_cache()  # All of it: the listing of any ancestor could answer in place of the server.
     return dict(system.info(path))
 
 
@@ -53,7 +52,7 @@ class StoredDirectory(RemoteDirectory):
 
     def entries(self, guesses: Collection[str]) -> dict[str, bool]:
         system = self._connection.system
-        system.invalidate_cache(self._path)
+        system.invalidate_cache()
         listing = request(self.name, lambda: system.ls(self._path, detail=True))
         return {posixpath.basename(entry["name"].rstrip("/")): entry["type"] == "directory" for entry in listing}
 

@@ -1,0 +1,197 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from stored import assert_holds, assert_refused, assert_same, numbered, write_index, write_shards
+
+import regiontensor as rt
+from regiontensor.formats import checkpoint as reading
+
+FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
+INDEX = "model.safetensors.index.json"
+STALE = {"weight": numbered(2, 2, start=100)}
+SHARDS = {"weight": numbered(4, 4).to(torch.float8_e4m3fn)}, {"scale": numbered(4, 1, start=2)}
+
+
+def add_strays(directory):
+    for name in ("consolidated", "model.fp16", "model.fp16-00001-of-00001", "adapter_model"):
+        save_file(STALE, directory / f"{name}.safetensors")
+    write_index(directory, {"weight": "model.fp16.safetensors"}, "model.safetensors.index.fp16.json")
+    torch.save(STALE, directory / "pytorch_model.bin")
+    for name in ("training_args.bin", "._model.safetensors", f"._{FIRST}", f"._{INDEX}", "config.json", "vocab.txt"):
+        (directory / name).write_bytes(b"\0\5\x16\7")
+    (directory / "original").mkdir()
+
+
+def test_the_index_decides(tmp_path):
+    write_shards(tmp_path, STALE, {"old": numbered(1)}, {"older": numbered(1)})
+    tensors = write_shards(tmp_path, *SHARDS)
+    save_file({**SHARDS[1], **STALE, "unlisted": numbered(1)}, tmp_path / SECOND)
+    add_strays(tmp_path)
+    assert_holds(tmp_path, tensors)
+    assert_holds(tmp_path / INDEX, tensors)
+
+
+def test_strays_beside_a_single_file(tmp_path):
+    save_file(SHARDS[0], tmp_path / "model.safetensors")
+    add_strays(tmp_path)
+    assert_holds(tmp_path, SHARDS[0])
+
+
+def test_strays_beside_a_whole_set_without_an_index(tmp_path):
+    tensors = write_shards(tmp_path, *SHARDS, index=False)
+    add_strays(tmp_path)
+    assert_holds(tmp_path, tensors)
+
+
+@pytest.mark.parametrize("stem", ["diffusion_pytorch_model", "consolidated", "adapter_model"])
+def test_other_names_and_their_variants(tmp_path, stem):
+    save_file(STALE, tmp_path / f"{stem}.fp16.safetensors")
+    assert_holds(tmp_path, STALE)
+    save_file(SHARDS[0], tmp_path / f"{stem}.safetensors")
+    assert_holds(tmp_path, SHARDS[0])
+
+
+def test_a_weight_and_its_scale_in_different_files(tmp_path):
+    tensors = write_shards(tmp_path, *SHARDS)
+    checkpoint = rt.open_checkpoint(tmp_path)
+    scaled = checkpoint["weight"].float() * checkpoint["scale"]
+    assert torch.equal(scaled.materialize(), tensors["weight"].float() * tensors["scale"])
+
+
+def test_two_names_for_one_tensor_are_both_saved(tmp_path):
+    save_file(STALE, tmp_path / "in.safetensors")
+    weight = rt.open_checkpoint(tmp_path)["weight"]
+    rt.save_checkpoint({"embedding": weight, "head": weight}, tmp_path / "out")
+    assert_same(load_file(tmp_path / "out/model.safetensors"), dict.fromkeys(["embedding", "head"], STALE["weight"]))
+
+
+def test_symbolic_links_of_the_hugging_face_cache(tmp_path):
+    tensors = write_shards(tmp_path / "blobs", *SHARDS)
+    (snapshot := tmp_path / "snapshots/main").mkdir(parents=True)
+    for number, name in enumerate((FIRST, SECOND, INDEX)):
+        os.rename(tmp_path / "blobs" / name, tmp_path / f"blobs/{number}")
+        (snapshot / name).symlink_to(f"../../blobs/{number}")
+    assert_holds(snapshot, tensors)
+    assert_holds(snapshot / INDEX, tensors)
+    (tmp_path / "blobs/1").unlink()
+    assert_refused(snapshot, SECOND, "does not exist")
+
+
+def test_a_relative_path_survives_a_change_of_directory(tmp_path, monkeypatch):
+    tensors = write_shards(tmp_path / "model", *SHARDS)
+    monkeypatch.chdir(tmp_path)
+    checkpoint = rt.open_checkpoint("model")
+    monkeypatch.chdir("model")
+    assert_same(rt.load(checkpoint), tensors)
+
+
+def test_an_index_as_a_windows_editor_saves_it(tmp_path):
+    tensors = write_shards(tmp_path, *SHARDS)
+    (tmp_path / INDEX).write_text((tmp_path / INDEX).read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert_holds(tmp_path, tensors)
+
+
+def test_missing_and_truncated_shards(tmp_path):
+    write_shards(tmp_path, *SHARDS)
+    os.truncate(tmp_path / SECOND, os.path.getsize(tmp_path / SECOND) - 1)
+    assert_refused(tmp_path, SECOND, "truncated")
+    (tmp_path / SECOND).unlink()
+    assert_refused(tmp_path, SECOND, "does not exist")
+    (tmp_path / INDEX).unlink()
+    assert_refused(tmp_path, "no index", "1 of 2")
+
+
+@pytest.mark.parametrize("target", ["../a.safetensors", "x/../../a.safetensors", "..\\a.safetensors", "C:a", "", None])
+def test_an_index_that_points_outside(tmp_path, target):
+    save_file(STALE, tmp_path / "a.safetensors")
+    (tmp_path / "model").mkdir()
+    write_index(tmp_path / "model", {"weight": str(tmp_path / "a.safetensors") if target is None else target})
+    assert_refused(tmp_path / "model", INDEX, "outside its directory")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (f'{{"weight_map": {{"absent": "{FIRST}"}}}}', "does not hold it"),
+        (f'{{"weight_map": {{"weight": "{SECOND}", "weight": "{FIRST}"}}}}', "duplicate key 'weight'"),
+        ('{"weight_map": {"weight": 1}}', "malformed"),
+        ('{"weight_map": {"weight": "mod', "truncated"),
+        ('{"model_type": "llama"}', 'no "weight_map"'),
+        ("version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+    ],
+)
+def test_malformed_indexes(tmp_path, text, cause):
+    write_shards(tmp_path, *SHARDS)
+    (tmp_path / INDEX).write_text(text)
+    assert_refused(tmp_path, INDEX, cause)
+
+
+def test_a_single_file_beside_an_index(tmp_path):
+    tensors = write_shards(tmp_path, *SHARDS)
+    save_file(STALE, tmp_path / "model.safetensors")
+    assert_refused(tmp_path, f"model.safetensors and {INDEX}", "Pass the path")
+    assert_holds(tmp_path / INDEX, tensors)
+    assert_holds(tmp_path / "model.safetensors", STALE)
+
+
+def test_unindexed_files_must_not_share_a_name(tmp_path):
+    save_file(SHARDS[0], tmp_path / "a.safetensors")
+    save_file(SHARDS[1], tmp_path / "b.safetensors")
+    assert_holds(tmp_path, SHARDS[0] | SHARDS[1])
+    save_file(STALE, tmp_path / "c.safetensors")
+    assert_refused(tmp_path, "a.safetensors", "c.safetensors", "both hold 'weight'")
+    assert_holds(tmp_path / "c.safetensors", STALE)
+
+
+def test_two_unindexed_sets(tmp_path):
+    write_shards(tmp_path, *SHARDS, index=False)
+    write_shards(tmp_path, {"old": numbered(1)}, index=False)
+    assert_refused(tmp_path, "several saves")
+
+
+def test_an_interrupted_save(tmp_path):
+    tensors = write_shards(tmp_path, *SHARDS)
+    (tmp_path / ".regiontensor-staging").mkdir()
+    assert_holds(tmp_path, tensors)
+    (tmp_path / INDEX).unlink()
+    assert_refused(tmp_path, "interrupted", "Rerun")
+
+
+def test_a_save_between_two_headers_gives_no_mixture(tmp_path, monkeypatch):
+    write_shards(tmp_path / "model", *SHARDS)
+    write_shards(tmp_path / "new", STALE, {"scale": numbered(1)})
+    read_safetensors = reading.read_safetensors
+
+    def read_then_replace(file, start):
+        header = read_safetensors(file, start)
+        for path in (tmp_path / "new").iterdir():
+            os.replace(path, tmp_path / "model" / path.name)
+        return header
+
+    monkeypatch.setattr(reading, "read_safetensors", read_then_replace)
+    assert_refused(tmp_path / "model", INDEX, "was changed")
+
+
+def test_paths_that_hold_no_checkpoint(tmp_path):
+    (tmp_path / "unet").mkdir()
+    assert_refused(tmp_path, "no checkpoint", "such as unet")
+    assert_refused(tmp_path / "absent", "absent", "does not exist")
+
+
+def test_companion_files(tmp_path):
+    write_shards(tmp_path, *SHARDS)
+    add_strays(tmp_path)
+    for path in (tmp_path, tmp_path / INDEX):
+        assert [file.base_name for file in reading.companion_files(path)] == ["config.json", "vocab.txt"]
+    assert reading.companion_files(tmp_path / FIRST) == []
+
+
+def test_local_safetensors_need_no_other_machinery(tmp_path):
+    write_shards(tmp_path, *SHARDS)
+    program = "import sys, regiontensor; regiontensor.open_checkpoint(sys.argv[1]); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True).split()
+    assert not {"fsspec", "aiohttp", "regiontensor.formats.pickles", "torch.distributed.checkpoint"} & set(modules)

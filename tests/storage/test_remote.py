@@ -1,0 +1,228 @@
+import gc
+import os
+import pickle
+import sys
+import tempfile
+import traceback
+import uuid
+
+import fsspec
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from moto.server import ThreadedMotoServer
+from safetensors.torch import save_file
+from stored import assert_holds, assert_refused, assert_same, numbered, write_shards
+from web_server import WebServer
+
+import regiontensor as rt
+from regiontensor.formats.checkpoint import companion_files, read_checkpoint
+from regiontensor.storage import remote
+
+SHARDS = [{f"layer.{number}": numbered(16, 8, start=number)} for number in range(6)]
+LARGE = {"weight": numbered(2048, 1024)}
+
+
+@pytest.fixture(autouse=True)
+def only_loopback(monkeypatch, tmp_path):
+    monkeypatch.setattr(remote, "RETRY_DELAYS", (0, 0, 0, 0))
+    for name in [name for name in os.environ if name.lower().endswith("_proxy") or name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "NETRC"):
+        monkeypatch.setenv(name, str(tmp_path / "none"))
+
+
+@pytest.fixture
+def server(tmp_path):
+    with WebServer(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def s3_endpoint():
+    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    moto.start()
+    yield "http://{}:{}".format(*moto.get_host_and_port())
+    moto.stop()
+
+
+@pytest.fixture
+def upload(s3_endpoint, monkeypatch, tmp_path):
+    """Copies the test's directory to a bucket, through a client that shares no cache with ours. Gives its URL."""
+    options = {"endpoint_url": s3_endpoint, "key": "testing", "secret": "testing"}
+    monkeypatch.setitem(fsspec.config.conf, "s3", options)
+    s3, bucket = fsspec.filesystem("s3"), uuid.uuid4().hex
+    s3.mkdir(bucket)
+
+    def upload():
+        s3.pipe({f"{bucket}/model/{path.name}": path.read_bytes() for path in tmp_path.iterdir()})
+        return f"s3://{bucket}/model"
+
+    return upload
+
+
+@pytest.fixture(params=["http", "s3"])
+def publish(request):
+    if request.param == "s3":
+        return request.getfixturevalue("upload")
+    server = request.getfixturevalue("server")
+    return lambda: server.url
+
+
+def test_a_directory_an_index_and_a_file(publish, tmp_path):
+    tensors = write_shards(tmp_path, *SHARDS[:2])
+    (tmp_path / "config.json").write_text("{}")
+    url = publish()
+    for path in ("", "/", "/model.safetensors.index.json"):
+        assert_holds(url + path, tensors)
+    assert_holds(f"{url}/model-00002-of-00002.safetensors", SHARDS[1])
+    assert [(file.base_name, file.read_bytes(0, 9)) for file in companion_files(url)] == [("config.json", b"{}")]
+    assert_refused(f"{url}/absent.safetensors", "absent.safetensors does not exist")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_other_formats(publish, tmp_path):
+    tensors = {"a": numbered(4, 6).t(), "b": numbered(3)}
+    dcp.save(tensors, checkpoint_id=tmp_path)
+    torch.save(tensors, tmp_path / "a name.pt")
+    url = publish()
+    assert_holds(url, tensors)
+    assert_holds(f"{url}/a name.pt", tensors)
+
+
+@pytest.mark.parametrize("replacement", [numbered(16, 8, start=9), numbered(1)], ids=["same size", "shorter"])
+def test_a_file_that_is_replaced_after_opening(publish, tmp_path, replacement):
+    save_file(SHARDS[0], tmp_path / "model.safetensors")
+    weight = rt.open_checkpoint(publish())["layer.0"]
+    save_file({"layer.0": replacement}, tmp_path / "model.safetensors")
+    publish()
+    for tensor in (weight, weight[8:]):
+        with pytest.raises(rt.CheckpointError, match=r"model\.safetensors was changed"):
+            tensor.materialize()
+
+
+def test_files_can_be_pickled(publish, tmp_path):
+    save_file({"bytes": numbered(3, dtype=torch.uint8)}, tmp_path / "model.safetensors")
+    file, position = pickle.loads(pickle.dumps(read_checkpoint(publish())["bytes"].origin))
+    assert file.read_bytes(position, 3) == b"\0\1\2"
+
+
+def test_a_rank_downloads_only_its_shard(server, tmp_path):
+    save_file(LARGE, tmp_path / "model.safetensors")
+    weight = rt.open_checkpoint(server.url)["weight"]
+    assert server.bytes_sent < 70_000
+    server.bytes_sent = 0
+    assert torch.equal(weight[512:768].materialize(), LARGE["weight"][512:768])
+    assert server.bytes_sent == 2**20
+
+
+def test_near_ranges_share_a_request(server, tmp_path):
+    save_file(LARGE, tmp_path / "model.safetensors")
+    file, position = read_checkpoint(server.url)["weight"].origin
+    rows, found = np.array([2000, 1, 0, 2001, 3]), np.zeros((5, 2), np.float32)
+    server.requests.clear()
+    with file.open() as reader:
+        reader.gather(position + rows * 4096, 8, found.data.cast("B"))
+    assert found.tolist() == LARGE["weight"][rows, :2].tolist()
+    assert len(server.requests) == 2
+
+
+def test_requests_wait_together(server, tmp_path):
+    tensors = write_shards(tmp_path, *SHARDS)
+    server.latency = 0.1
+    checkpoint = rt.open_checkpoint(f"{server.url}/model.safetensors.index.json")
+    assert server.most_waiting > 1
+    server.most_waiting = 0
+    assert_same(rt.load(checkpoint), tensors)
+    assert server.most_waiting > 1
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("fault", ["drop", "cut", 429, 503])
+def test_faults_are_retried_a_bounded_number_of_times(server, tmp_path, fault, ranges):
+    save_file(SHARDS[0], tmp_path / "model.safetensors")
+    server.ranges, server.faults = ranges, [fault] * 2
+    checkpoint, unlucky = (rt.open_checkpoint(f"{server.url}/model.safetensors") for _ in range(2))
+    server.faults = [fault] * 3
+    assert_same(rt.load(checkpoint), SHARDS[0])
+    server.faults = [fault] * 100
+    with pytest.raises(rt.CheckpointError, match=r"model\.safetensors cannot be read: 5 attempts failed"):
+        rt.load(unlucky)
+    assert len(server.faults) >= 90
+
+
+@pytest.mark.parametrize("lengths", [True, False])
+def test_a_server_that_ignores_ranges_sends_the_data_once(server, tmp_path, monkeypatch, lengths):
+    save_file(LARGE, tmp_path / "model.safetensors")
+    (spool := tmp_path / "spool").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(spool))
+    server.ranges, server.lengths = False, lengths
+    weight = rt.open_checkpoint(f"{server.url}/model.safetensors")["weight"]
+    server.requests.clear()
+    for rows in (slice(2000, 2010), slice(5, 9)):
+        assert torch.equal(weight[rows, 3:].materialize(), LARGE["weight"][rows, 3:])
+    assert len(server.requests) <= 1
+    assert len(os.listdir(spool)) == 1
+    del weight
+    gc.collect()
+    assert not os.listdir(spool)
+
+
+def test_a_bucket_that_hides_which_files_it_lacks(server, tmp_path):
+    server.absent_status = 403
+    assert_refused(server.url, "access was refused")
+    assert_holds(server.url, write_shards(tmp_path, *SHARDS[:2]))
+
+
+@pytest.mark.parametrize("fault", ["drop", 400, 401, 404, 500, None])
+def test_credentials_reach_the_server_and_no_message(server, tmp_path, fault):
+    write_shards(tmp_path, *SHARDS[:2])
+    url = server.url.replace("://", "://alice:hunter2@") + "/?signature=sesame%2F"
+    checkpoint = rt.open_checkpoint(url)
+    assert all(seen.path.endswith("?signature=sesame%2F") and seen.headers["Authorization"] for seen in server.requests)
+    server.faults = [fault] * 1000
+    (tmp_path / "model-00001-of-00002.safetensors").write_bytes(b"")
+    for action in (lambda: rt.load(checkpoint), lambda: rt.open_checkpoint(url)):
+        with pytest.raises(rt.CheckpointError, match=server.url) as caught:
+            action()
+        error = caught.value
+        while error:
+            assert not any(word in "".join(traceback.format_exception(error)) for word in ("hunter2", "sesame"))
+            error = error.__context__
+
+
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [
+        ("https://user:p@ss@host/a?token=b@c&d#e", "https://host/a"),
+        ("s3://key:se/cr+et@bucket/a", "s3://bucket/a"),
+        ("https://user:pa?ss@host/a?b", "https://host/a"),
+        ("https://host:8080/a@b", "https://host:8080/a@b"),
+        ("hf://owner/model@revision/a", "hf://owner/model@revision/a"),
+    ],
+)
+def test_public_names(url, name):
+    assert remote.public_name(url) == name
+
+
+def test_the_hub_is_listed_by_its_interface_and_read_by_range(server, tmp_path, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": server.url, "token": "hf_testing"})
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    checkpoint_tensors = write_shards(tmp_path, *SHARDS[:2])
+    checkpoint = rt.open_checkpoint("hf://owner/model")
+    server.requests.clear()
+    assert_same(rt.load(checkpoint), checkpoint_tensors)
+    assert all(seen.headers["Range"] and "hf_testing" in seen.headers["Authorization"] for seen in server.requests)
+
+
+def test_a_missing_extra_is_named(server, monkeypatch):
+    monkeypatch.delitem(sys.modules, "regiontensor.storage.stores", raising=False)
+    monkeypatch.setitem(sys.modules, "fsspec", None)
+    assert_refused(server.url, "pip install 'regiontensor[remote]'")
+
+
+def test_an_unknown_protocol():
+    assert_refused("nonesuch://bucket/model", "nonesuch://bucket/model", "Check the address")

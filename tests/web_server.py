@@ -1,0 +1,80 @@
+"""A loopback HTTP server for a directory, with the faults of real ones."""
+
+import json
+import threading
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+
+class WebServer(ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def __init__(self, root: Path) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.root, self.url = root, f"http://127.0.0.1:{self.server_port}"
+        self.latency, self.ranges, self.lengths, self.absent_status = 0.0, True, True, 404
+        self.faults: list[int | str] = []
+        """What the next requests meet: a status, "drop" before the response, or "cut" within its body."""
+        self.requests: list[BaseHTTPRequestHandler] = []
+        self.bytes_sent = self.waiting = self.most_waiting = 0
+        self.lock = threading.Lock()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: WebServer
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+    def do_GET(self) -> None:
+        server = self.server
+        with server.lock:
+            server.requests.append(self)
+            self.fault = server.faults.pop(0) if server.faults else None
+            server.waiting += 1
+            server.most_waiting = max(server.most_waiting, server.waiting)
+        time.sleep(server.latency)
+        with server.lock:
+            server.waiting -= 1
+        if self.fault != "drop":
+            with suppress(ConnectionError):
+                self.respond(*((self.fault, b"", {}) if isinstance(self.fault, int) else self.answer()))
+
+    def answer(self) -> tuple[int, bytes, dict[str, str]]:
+        name = unquote(urlsplit(self.path).path)
+        if name.startswith("/api/models/"):
+            return 200, json.dumps(self.hub_listing() if "/tree/" in name else {"id": "owner/model"}).encode(), {}
+        path = self.server.root / name.removeprefix("/owner/model/resolve/main").lstrip("/")
+        if path.is_dir():
+            return 200, b"<html></html>", {"Content-Type": "text/html"}
+        if not path.exists():
+            return self.server.absent_status, b"", {}
+        data = path.read_bytes()
+        headers = {"ETag": f'"{hash(data)}"'}
+        if not self.server.ranges or "Range" not in self.headers:
+            return 200, data, headers
+        first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+        if first >= len(data):
+            return 416, b"", headers
+        headers["Content-Range"] = f"bytes {first}-{min(last, len(data) - 1)}/{len(data)}"
+        return 206, data[first : last + 1], headers
+
+    def hub_listing(self) -> list[dict[str, object]]:
+        return [{"type": "file", "path": path.name, "size": 0, "oid": "0"} for path in self.server.root.iterdir()]
+
+    def respond(self, status: int, body: bytes, headers: dict[str, str]) -> None:
+        with self.server.lock:
+            self.server.bytes_sent += len(body)
+        self.send_response(status)
+        for name, value in (headers | ({"Content-Length": str(len(body))} if self.server.lengths else {})).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body[: len(body) // 2] if self.fault == "cut" else body)
