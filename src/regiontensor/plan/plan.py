@@ -19,6 +19,7 @@ from regiontensor.plan.tasks import Transfer
 from regiontensor.regions.deferred import Call
 from regiontensor.regions.layout import Layout, reach, with_layout
 from regiontensor.regions.sources import Extent, Source
+from regiontensor.storage.file import File
 from regiontensor.storage.rows import RowFile
 from regiontensor.units import size_text
 
@@ -85,6 +86,12 @@ class Plan:
         return reads
 
     @cached_property
+    def files(self) -> set[File]:
+        """The files that are read."""
+        files = {transfer.file for transfer in self._transfers()}
+        return {file.file if isinstance(file, RowFile) else file for file in files}
+
+    @cached_property
     def read_count(self) -> int:
         """`len(reads)`, without making the list."""
         return sum(transfer.nbytes // transfer.length for transfer in self._transfers())
@@ -119,10 +126,9 @@ class Plan:
 
     def explain(self) -> str:
         """What the plan will do, for people."""
-        files = {transfer.file.name for transfer in self._transfers()}
         lines = [
             f"needs {size_text(self.bytes_needed)}",
-            f"reads {size_text(self.bytes_read)} in {self.read_count:,} reads from {len(files):,} files",
+            f"reads {size_text(self.bytes_read)} in {self.read_count:,} reads from {len(self.files):,} files",
             f"holds at most {size_text(self.peak_memory)} besides the results",
         ]
         sizes: dict[tuple[str, str], list[int]] = {}

@@ -1,0 +1,35 @@
+# Each target sets up the virtual environment that it needs.
+PYTHON ?= python3
+OLDEST = torch==2.9.0 safetensors==0.8.0 msgspec==0.19.0 numpy==1.26.0 tqdm==4.66.0 transformers==5.27.0
+NEWEST = torch transformers
+# The tests run on every core, so that each of them should use one.
+PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -q -n auto --dist loadfile
+
+.PHONY: demo test lint benchmark test-bounds
+
+demo: .venv/has-pinned
+	.venv/bin/python docs/examples/demo.py
+
+test: .venv/has-dev
+	$(call PYTEST,.venv)
+
+lint: .venv/has-dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+benchmark: .venv/has-benchmark
+	.venv/bin/python -m benchmarks $(CASES)
+
+test-bounds:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install -q $(OLDEST) -e '.[test]'
+	$(call PYTEST,.venv-oldest)
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install -q --upgrade $(NEWEST) -e '.[test]'
+	$(call PYTEST,.venv-newest)
+
+.venv/has-%: pyproject.toml
+	test -d .venv || $(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install -q -e '.[$*]'
+	touch $@
