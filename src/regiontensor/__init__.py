@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from regiontensor.plan.plan import Plan as Plan
     from regiontensor.planner import RemapLoadPlanner as RemapLoadPlanner
     from regiontensor.save import save_checkpoint as save_checkpoint
+    from regiontensor.storage.commit import recover as recover
     from regiontensor.trace.coordinates import RegionBlock as RegionBlock
     from regiontensor.trace.factories import tracing as tracing
     from regiontensor.trace.tensor import RegionTensor as RegionTensor
@@ -27,6 +28,7 @@ _MODULES = {
     "load": "checkpoint",
     "load_into": "filling",
     "open_checkpoint": "checkpoint",
+    "recover": "storage.commit",
     "save_checkpoint": "save",
     "tracing": "trace.factories",
 }

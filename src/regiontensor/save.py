@@ -78,7 +78,7 @@ def write_checkpoint(
     """
     rank, rank_count = place_in(group)
     with together(group), without_collection():
-        path, shard_size = _local_path(directory), parse_size(max_shard_size)
+        path, shard_size = local_path(directory), parse_size(max_shard_size)
         for name in extra_files:
             check_extra_name(name)
         values = {name: value_of(tensor, name) for name, tensor in tensors.items()}
@@ -104,11 +104,7 @@ def write_checkpoint(
         was_replaced, replacing = from_first(group, (was_replaced, replacing))
         with together(group):
             if was_replaced and _reads_from(plan, path):
-                raise CheckpointError(
-                    f"An interrupted save had already replaced the checkpoint in {path}, so it holds the result and "
-                    "this save would convert that a second time. It is now cleaned up, and nothing is left to do. "
-                    "If you do mean to convert the result, run this again."
-                )
+                raise converted_already(path)
             new = _create(staging, shards, extra_files) if rank == 0 else []
         with together(group):
             plan.execute(progress=progress)
@@ -122,7 +118,15 @@ def write_checkpoint(
     return plan
 
 
-def _local_path(directory: str | os.PathLike[str]) -> Path:
+def converted_already(directory: Path) -> CheckpointError:
+    return CheckpointError(
+        f"An interrupted save had already replaced the checkpoint in {directory}, so it holds the result and "
+        "this save would convert that a second time. It is now cleaned up, and nothing is left to do. "
+        "If you do mean to convert the result, run this again."
+    )
+
+
+def local_path(directory: str | os.PathLike[str]) -> Path:
     text = os.fspath(directory)
     if not text or "://" in text:
         # A URL is not quoted, since it may hold credentials.
@@ -180,6 +184,5 @@ def _create(staging: Staging, shards: Sequence[Shard], extra_files: Mapping[str,
 
 def _reads_from(plan: Plan, directory: Path) -> bool:
     """Whether a source lies in `directory`, or is a link to a file there."""
-    names = {read.file for read in plan.reads}
-    parents = {os.path.dirname(path) for name in names for path in (name, os.path.realpath(name))}
+    parents = {os.path.dirname(path) for file in plan.files for path in (file.name, os.path.realpath(file.name))}
     return os.path.realpath(directory) in map(os.path.realpath, parents)

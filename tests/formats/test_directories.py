@@ -155,9 +155,16 @@ def test_two_unindexed_sets(tmp_path):
 
 def test_an_interrupted_save(tmp_path):
     tensors = write_shards(tmp_path, *SHARDS)
-    (tmp_path / ".regiontensor-staging").mkdir()
+    journal = tmp_path / ".regiontensor-save" / "journal.json"
+    journal.parent.mkdir()
+    journal.touch()
     assert_holds(tmp_path, tensors)
     (tmp_path / INDEX).unlink()
+    assert_refused(tmp_path, "interrupted", "Rerun", "regiontensor.recover(")
+    journal.unlink()  # with no journal, nothing has been moved
+    assert_holds(tmp_path, tensors)
+    for shard in tmp_path.glob("*.safetensors"):
+        shard.unlink()
     assert_refused(tmp_path, "interrupted", "Rerun")
 
 

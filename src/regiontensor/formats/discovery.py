@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from regiontensor.errors import CheckpointError
+from regiontensor.storage.commit import JOURNAL, WORKSPACE
 from regiontensor.storage.directory import Directory
 
 INDEX_SUFFIX = ".index.json"
@@ -16,13 +17,13 @@ _STANDARD_COMPANIONS = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja"),
 )
-_STAGING_PREFIX = ".regiontensor-"
 
 _NUMBERED = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d+)\.(?P<suffix>\w+)")
 _VARIANT = re.compile(r"\.(fp8|fp16|bf16|fp32|ema|non_ema)[.-]")
 _TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
 _WEIGHTS = re.compile(
-    r".*\.(safetensors|bin|pt|pth|ckpt|distcp|metadata|gguf|h5|msgpack|onnx|onnx_data|ot|index(\.\w+)?\.json)"
+    r".*\.(safetensors|bin|pt|pth|ckpt|distcp|metadata|index(\.\w+)?\.json"
+    r"|gguf|h5|keras|mlmodel|msgpack|nemo|onnx|onnx_data|ot|tflite)"
 )
 
 # In order of preference. Of the files in a directory, only those that match the first pattern to match any count.
@@ -44,13 +45,14 @@ def checkpoint_names(directory: Directory) -> list[str]:
     """One index, the metadata of a distributed checkpoint, or weight files that together are the checkpoint."""
     entries = directory.entries(_STANDARD_NAMES)
     files = sorted(name for name, is_directory in entries.items() if not is_directory and not _is_stray(name))
-    if any(name.startswith(_STAGING_PREFIX) for name in entries) and not _matching(_KINDS[0], files):
+    names = next(filter(None, (_matching(kind, files) for kind in _KINDS)), None)
+    # A commit moves the first kind out first and in last, so where that is present the rest is whole.
+    if WORKSPACE in entries and not _matching(_KINDS[0], files) and (not names or _is_committing(directory, entries)):
         raise CheckpointError(
             f"{directory.name} holds no whole checkpoint: a save into it was interrupted, or is still running. "
-            "Rerun the save. If it was converting this directory in place, first get the old checkpoint back with "
-            "`regiontensor.storage.commit.recover(directory)`."
+            "Rerun the save. To get back what the directory held before, call `regiontensor.recover(directory)`: "
+            "a conversion in place needs that first, and `regiontensor convert` does it by itself."
         )
-    names = next(filter(None, (_matching(kind, files) for kind in _KINDS)), None)
     if not names:
         raise _no_checkpoint(directory, entries)
     names = [name for name in names if not _VARIANT.search(name)] or names
@@ -70,6 +72,15 @@ def companion_names(directory: Directory) -> list[str]:
         for name, is_directory in directory.entries(_STANDARD_COMPANIONS).items()
         if not is_directory and not name.startswith(".") and not _WEIGHTS.fullmatch(name)
     )
+
+
+def _is_committing(directory: Directory, entries: dict[str, bool]) -> bool:
+    """Whether `entries` may show a commit half done."""
+    try:
+        directory.file(f"{WORKSPACE}/{JOURNAL}")
+    except CheckpointError:
+        return directory.entries(_STANDARD_NAMES) != entries  # it may have ended since they were listed
+    return True
 
 
 def _matching(pattern: str, names: Iterable[str]) -> list[str]:

@@ -18,6 +18,8 @@ from regiontensor.storage.output import writing_to
 _FALLBACKS = ("pytorch_model.bin.index.json", "pytorch_model.bin")
 _STARTS = (*_FALLBACKS, INDEX_FILE, SINGLE_FILE)
 
+_WAY_OUT = "Pass overwrite=True (--overwrite on the command line) to replace it, or choose another directory."
+
 _OURS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 # Files of other writers whose names alone show that they belong together.
 _FAMILIES = (
@@ -62,19 +64,13 @@ def replacement(directory: Path, extra_files: Mapping[str, bytes], overwrite: bo
         old |= {index, *_shards_of(directory / index).intersection(entries)}
     hidden = [name for name in _FALLBACKS if name in entries and name not in old]
     if not overwrite and (held := current or sorted(old) or hidden):
-        raise CheckpointError(
-            f"{directory} already holds a checkpoint ({held[0]}). "
-            "Pass overwrite=True to replace it, or choose another directory."
-        )
+        raise CheckpointError(f"{directory} already holds a checkpoint ({held[0]}). {_WAY_OUT}")
     with writing_to(str(directory)):
         for name, contents in extra_files.items():
             path = directory / name
             if os.path.lexists(path):
                 if not overwrite and not (path.is_file() and path.read_bytes() == contents):
-                    raise CheckpointError(
-                        f"{path} exists, with other contents. "
-                        "Pass overwrite=True to replace it, or choose another directory."
-                    )
+                    raise CheckpointError(f"{path} exists, with other contents. {_WAY_OUT}")
                 old.add(name)
         for name in old:
             if entries.get(name) and not (directory / name).is_symlink():

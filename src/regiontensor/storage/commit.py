@@ -25,7 +25,7 @@ from regiontensor.storage.lock import LOCK, locked
 from regiontensor.storage.output import OutputFile, writing_to
 
 WORKSPACE = ".regiontensor-save"
-_JOURNAL, _OLD = "journal.json", "old"
+JOURNAL, _OLD = "journal.json", "old"
 
 
 class Journal(NamedTuple):
@@ -98,7 +98,7 @@ class Staging:
                 file.sync()
             (self._workspace / _OLD).mkdir()
             settle(self._staged, self._workspace)
-            os.rename(draft.name, self._workspace / _JOURNAL)
+            os.rename(draft.name, self._workspace / JOURNAL)
             settle(self._workspace, self.directory)
             _move([*hidden, *old], self.directory, self._workspace / _OLD)
             settle(self._workspace / _OLD, self.directory)
@@ -113,10 +113,11 @@ def recover(directory: str | os.PathLike[str]) -> bool:
 
     True if it had committed and had replaced old files. Every save starts with this.
     """
-    if not os.path.lexists(Path(directory, WORKSPACE)):
+    path = Path(directory).expanduser()
+    if not os.path.lexists(path / WORKSPACE):
         return False
-    with locked(Path(directory, WORKSPACE)):
-        return _recover(Path(directory))
+    with locked(path / WORKSPACE):
+        return _recover(path)
 
 
 def is_file_name(name: object) -> bool:
@@ -129,7 +130,7 @@ def _recover(directory: Path, *, keep_journal: bool = False) -> bool:
     workspace = directory / WORKSPACE
     with writing_to(str(directory)):
         replaced = False
-        if journal := _read_journal(workspace / _JOURNAL):
+        if journal := _read_journal(workspace / JOURNAL):
             if os.path.lexists(workspace / journal.staged / journal.new[-1]):
                 _undo(directory, journal)
             elif not os.path.lexists(directory / journal.new[-1]) and any((workspace / _OLD).glob("*")):
@@ -141,16 +142,16 @@ def _recover(directory: Path, *, keep_journal: bool = False) -> bool:
                 _put_back(directory, journal.hidden)
             if not replaced:
                 # Before the staged files go: without them, an undone commit would look like a finished one.
-                os.unlink(workspace / _JOURNAL)
+                os.unlink(workspace / JOURNAL)
                 if journal.old:
                     _sync_directory(workspace)
         for entry in list(os.scandir(workspace)):
             if entry.is_dir(follow_symlinks=False):
                 shutil.rmtree(entry.path)
-            elif entry.name not in (LOCK, _JOURNAL):
+            elif entry.name not in (LOCK, JOURNAL):
                 os.unlink(entry.path)
         if replaced and not keep_journal:
-            os.unlink(workspace / _JOURNAL)
+            os.unlink(workspace / JOURNAL)
         return replaced
 
 

@@ -1,0 +1,132 @@
+"""`regiontensor diff`: compare two checkpoints, a few megabytes at a time."""
+
+import math
+from argparse import Namespace
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from regiontensor.checkpoint import open_checkpoint
+from regiontensor.cli.tables import counted, dtype_name, fold, printable, total
+from regiontensor.formats.dtypes import NAMES
+from regiontensor.plan.destinations import Fresh
+from regiontensor.plan.plan import Plan
+from regiontensor.trace.values import value_of
+
+_BATCH = 1 << 23
+"""Elements of each side that are read at once."""
+
+_TILE = 1 << 18
+"""Elements that are widened to float64 at once."""
+
+
+class Difference(NamedTuple):
+    rejected: int = 0
+    largest: float = 0.0
+    """NaN if it cannot be told: a NaN faces a number, or the dtype has no arithmetic."""
+
+    def join(self, other: "Difference") -> "Difference":
+        return Difference(self.rejected + other.rejected, max(self.largest, other.largest, key=_severity))
+
+
+def run(options: Namespace) -> int:
+    first, second = open_checkpoint(options.first), open_checkpoint(options.second)
+    shared = [name for name in first if name in second]
+    comparable = [name for name in shared if first[name].shape == second[name].shape]
+    tolerance = None if options.atol is None and options.rtol is None else (options.atol or 0, options.rtol or 0)
+    differences = dict.fromkeys(comparable, Difference())
+    for name, left, right in _pieces(first, second, comparable):
+        differences[name] = differences[name].join(_compare(left, right, tolerance))
+
+    findings = {
+        "only in A": {name: "" for name in first if name not in second},
+        "only in B": {name: "" for name in second if name not in first},
+        "shape": {n: f": {list(first[n].shape)} and {list(second[n].shape)}" for n in shared if n not in differences},
+        "dtype": {
+            name: f": {dtype_name(first[name].dtype)} and {dtype_name(second[name].dtype)}"
+            for name in shared
+            if first[name].dtype != second[name].dtype and not options.ignore_dtypes
+        },
+        "values": {name: "" for name, difference in differences.items() if difference.rejected},
+    }
+    for kind, details in findings.items():
+        for label, names in fold(details).items():
+            detail = details[names[0]]
+            if kind == "values":
+                rejected, size = sum(differences[n].rejected for n in names), sum(first[n].numel() for n in names)
+                largest = max((differences[name].largest for name in names), key=_severity)
+                detail = f": {rejected:,} of {counted(size, 'element')}, by up to {largest:.3g}"
+            print(f"{kind:<9}  {label}{detail}")
+    worst = max(differences, key=lambda name: _severity(differences[name].largest), default=None)
+    if worst is not None and differences[worst].largest:
+        print(f"The largest difference is {differences[worst].largest:.3g}, in {printable(worst)}")
+    if differing := {name for details in findings.values() for name in details}:
+        print(f"Different: {len(differing):,} of {counted(len(first.keys() | second.keys()), 'tensor')}")
+        return 1
+    print(f"{'Identical' if tolerance is None and not options.ignore_dtypes else 'Matching'}: {total(first.values())}")
+    return 0
+
+
+def _severity(difference: float) -> tuple[bool, float]:
+    return math.isnan(difference), difference
+
+
+def _pieces(
+    first: Mapping[str, torch.Tensor], second: Mapping[str, torch.Tensor], names: Iterable[str]
+) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+    """The same flat ranges of both sides. Small tensors share a plan, so that their reads overlap."""
+    for batch in _batches({name: first[name].shape.numel() for name in names}):
+        left, right = (
+            Plan(
+                [(name, value_of(side[name]).flat_range(*bounds), Fresh()) for name, bounds in batch.items()]
+            ).execute()
+            for side in (first, second)
+        )
+        for name in batch:
+            for tiles in zip(left.pop(name).split(_TILE), right.pop(name).split(_TILE)):
+                yield name, *tiles
+
+
+def _batches(sizes: Mapping[str, int]) -> Iterator[dict[str, tuple[int, int]]]:
+    batch: dict[str, tuple[int, int]] = {}
+    room = _BATCH
+    for name, size in sizes.items():
+        start = 0
+        while start < size:
+            stop = min(size, start + room)
+            batch[name], room, start = (start, stop), room - (stop - start), stop
+            if not room:
+                yield batch
+                batch, room = {}, _BATCH
+    yield batch
+
+
+def _compare(left: torch.Tensor, right: torch.Tensor, tolerance: tuple[float, float] | None) -> Difference:
+    changed = left.numel()
+    if left.dtype == right.dtype:
+        width = left.dtype.itemsize
+        bits = [
+            side.view(torch.uint8).numpy().view(f"u{width}" if width <= 8 else f"V{width}") for side in (left, right)
+        ]
+        if not (changed := int(np.count_nonzero(bits[0] != bits[1]))):
+            return Difference()
+    if "F4" in (NAMES.get(left.dtype), NAMES.get(right.dtype)):
+        return Difference(changed, math.nan)
+    (a, a_low), (b, b_low) = _widened(left), _widened(right)
+    # Equal infinities, and two NaNs, are no distance apart.
+    distance = ((a - b).masked_fill_((a == b) | (a.isnan() & b.isnan()), 0) + (a_low - b_low)).abs()
+    if tolerance is not None or left.dtype != right.dtype:
+        absolute, relative = tolerance or (0, 0)
+        allowed = absolute + relative * (b + b_low).abs().nan_to_num(nan=0, posinf=0)
+        changed = len(distance) - int((distance <= allowed).count_nonzero())
+    return Difference(changed, float(distance.max()))
+
+
+def _widened(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float]:
+    """Two terms whose sum is exact, since float64 alone cannot tell large integers apart."""
+    if tensor.dtype in (torch.int64, torch.uint64):
+        bits = tensor.view(torch.int64)
+        return (bits & ~0xFFFF).view(tensor.dtype).double(), (bits & 0xFFFF).double()
+    return tensor.to(torch.complex128 if tensor.dtype.is_complex else torch.float64), 0.0

@@ -1,0 +1,99 @@
+"""The user's function: finding it, giving it its arguments, and checking what it returns."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from inspect import Parameter
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import msgspec
+import torch
+
+from regiontensor.cli.failures import UsageError, users_code
+from regiontensor.trace.factories import tracing
+
+_PLAIN = {kind.__name__: kind for kind in (bool, int, float, str)}
+_BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+
+
+class Function:
+    """One `--with FILE.py:FUNCTION`."""
+
+    def __init__(self, reference: str) -> None:
+        path, _, name = reference.rpartition(":")
+        if not path or not name.isidentifier():
+            path, name = reference, "convert"
+        module = _run_file(os.path.expanduser(path))
+        self.name = f"{path}:{name}"
+        self._function: Callable[..., Any] = getattr(module, name, None)  # type: ignore[assignment]
+        if not callable(self._function):
+            own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+            raise UsageError(
+                f"{path} has no function {name!r}. It defines {', '.join(own) or 'none'}. Give FILE.py:FUNCTION."
+            )
+        parameters = list(inspect.signature(self._function).parameters.values())
+        if not parameters:
+            raise UsageError(f"{self.name} takes no arguments. Give it one for the dict of tensors.")
+        self.opens_source = parameters[0].name == "source_path"
+        """Whether it takes SRC itself, and opens what it needs."""
+        self.parameters = {parameter.name: parameter for parameter in parameters[1:] if parameter.kind in _BY_NAME}
+
+    def __call__(
+        self, first: object, config: dict[str, Any] | None, settings: Mapping[str, str]
+    ) -> dict[str, torch.Tensor]:
+        keywords = {}
+        for name, parameter in self.parameters.items():
+            if name in settings:
+                keywords[name] = _parse(settings[name], parameter)
+            elif name == "config" and config is not None:
+                keywords[name] = config
+            elif parameter.default is Parameter.empty:
+                raise UsageError(
+                    f"{self.name} takes `config`, but there is no config.json. Give SRC as a directory that has one."
+                    if name == "config"
+                    else f"{self.name} needs a value for `{name}`. Give it with --set {name}=VALUE."
+                )
+        with users_code(), tracing():
+            result = self._function(first, **keywords)
+        if not isinstance(result, Mapping):
+            raise UsageError(f"{self.name} returned {type(result).__name__}. Make it return a dict of tensors.")
+        for key, value in result.items():
+            if not isinstance(key, str) or not isinstance(value, torch.Tensor):
+                raise UsageError(
+                    f"{self.name} returned {type(value).__name__} under the key {key!r}. "
+                    "Make it return a flat dict from strings to tensors."
+                )
+        return dict(result)
+
+
+def _run_file(path: str) -> ModuleType:
+    """As `python FILE` runs it, so that it can import its neighbours, but not under the name `__main__`."""
+    try:
+        code = Path(path).read_bytes()
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}. Give --with FILE.py:FUNCTION.") from None
+    module = ModuleType(f"_conversion_{Path(path).stem}")
+    module.__file__ = os.path.abspath(path)
+    sys.modules[module.__name__] = module
+    sys.path.insert(0, os.path.dirname(module.__file__))
+    with users_code():
+        exec(compile(code, path, "exec"), vars(module))
+    return module
+
+
+def _parse(text: str, parameter: Parameter) -> Any:
+    """As the plain type of the parameter's annotation or default. Failing that, as JSON, or else as text."""
+    annotation = getattr(parameter.annotation, "__name__", str(parameter.annotation)).removesuffix(" | None")
+    kind = _PLAIN.get(annotation) or _PLAIN.get(type(parameter.default).__name__)
+    if kind is None:
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        return Path(text) if annotation.endswith("Path") else text
+    try:
+        return msgspec.convert(text, kind, strict=False)
+    except msgspec.ValidationError:
+        raise UsageError(f"--set {parameter.name}={text}: `{parameter.name}` must be {kind.__name__}.") from None

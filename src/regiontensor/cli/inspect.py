@@ -1,0 +1,47 @@
+"""`regiontensor inspect`: what a checkpoint holds, from its headers."""
+
+import json
+from argparse import Namespace
+
+import torch
+
+from regiontensor.cli.tables import counted, dtype_name, listing, printable, total
+from regiontensor.formats.checkpoint import read_checkpoint
+from regiontensor.regions.sources import Chunks, Extent, Source, Unreadable
+
+
+def run(options: Namespace) -> int:
+    sources = read_checkpoint(options.source)
+    tensors, files = {}, {}
+    for name, source in sources.items():
+        described = source.views[name] if source.views else source
+        tensors[name] = torch.empty(described.shape, dtype=described.dtype, device="meta")
+        files[name] = _files(source)
+    unreadable = {name: s.origin.reason for name, s in sources.items() if isinstance(s.origin, Unreadable)}
+    distinct = sorted({file for held in files.values() for file in held})
+    if options.json:
+        entries = {
+            name: {
+                "shape": tensor.shape,
+                "dtype": dtype_name(tensor.dtype),
+                "bytes": tensor.nbytes,
+                "files": files[name],
+            }
+            | ({"unreadable": unreadable[name]} if name in unreadable else {})
+            for name, tensor in tensors.items()
+        }
+        nbytes = sum(tensor.nbytes for tensor in tensors.values())
+        print(json.dumps({"bytes": nbytes, "files": distinct, "tensors": entries}))
+        return 0
+    print(listing(tensors, files))
+    elements = sum(tensor.numel() for tensor in tensors.values())
+    print(f"\n{total(tensors.values())}, {counted(elements, 'element')}, in {counted(len(distinct), 'file')}")
+    if unreadable:
+        print(f"{counted(len(unreadable), 'tensor')} cannot be read. {printable(next(iter(unreadable.values())))}")
+    return 0
+
+
+def _files(source: Source) -> list[str]:
+    if isinstance(source.origin, Chunks):
+        return sorted({chunk.extent.file.base_name for chunk in source.origin.chunks})
+    return [source.origin.file.base_name] if isinstance(source.origin, Extent) else []

@@ -1,0 +1,85 @@
+"""`regiontensor plan`: a dry run."""
+
+from argparse import Namespace
+from collections.abc import Hashable, Mapping
+from html import escape
+from pathlib import Path
+
+import torch
+
+from regiontensor.checkpoint import fresh_outputs
+from regiontensor.cli.conversion import trace
+from regiontensor.cli.tables import counted, fold, listing, total
+from regiontensor.formats.checkpoint import companion_files
+from regiontensor.plan.plan import Plan
+from regiontensor.regions.expressions import flatten
+from regiontensor.regions.rows import Rows
+from regiontensor.trace.values import value_of
+
+_HEAD = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<title>regiontensor plan</title>
+<style>
+:root { color-scheme: light dark }
+body { font-family: system-ui, sans-serif; max-width: 50em; margin: 2em auto; padding: 0 1em }
+section { border-top: 1px solid #8886; padding: .5em 0 1em }
+h2 { font: bold 1em/1.5 ui-monospace, monospace; overflow-wrap: anywhere }
+pre { white-space: pre-wrap }
+</style>
+<h1>Plan</h1>
+"""
+
+
+def run(options: Namespace) -> int:
+    conversion = trace(options, companion_files(options.source))
+    tensors, part = conversion.tensors, ""
+    if options.shard:
+        rank, rank_count = options.shard
+        tensors = {name: _shard(tensor, rank, rank_count) for name, tensor in tensors.items()}
+        part = f" on rank {rank} of {rank_count}"
+    explanation = Plan(fresh_outputs(tensors)).explain()
+    summary = f"gives {total(tensors.values())}{part}\n{explanation}\n{conversion.describe_unused()}".rstrip()
+    print(f"{listing(tensors)}\n\n{summary}")
+    if options.html:
+        sections = _sections(tensors)
+        page = f"{_HEAD}<pre>{escape(summary)}</pre>\n{''.join(sections)}</html>\n"
+        Path(options.html).expanduser().write_text(page, encoding="utf-8")
+        print(f"drew {counted(len(sections), 'layout')} in {options.html}")
+    return 0
+
+
+def _shard(tensor: torch.Tensor, rank: int, rank_count: int) -> torch.Tensor:
+    """As DTensor's `Shard(0)` cuts: the last ranks may get less, or nothing. Every rank holds a scalar."""
+    if not tensor.ndim:
+        return tensor
+    rows = -(-tensor.shape[0] // rank_count)
+    return tensor[rank * rows : (rank + 1) * rows]
+
+
+def _sections(tensors: Mapping[str, torch.Tensor]) -> list[str]:
+    from regiontensor.trace.picture import picture
+
+    layouts = {name: _layout(tensor) for name, tensor in tensors.items()}
+    alike: dict[Hashable, tuple[str, list[str]]] = {}
+    for label, names in fold(layouts).items():
+        alike.setdefault(layouts[names[0]], (names[0], []))[1].append(escape(label))
+    return [
+        f"<section><h2>{'<br>'.join(labels)}</h2>\n{picture(tensors[example])}</section>\n"
+        for example, labels in alike.values()
+    ]
+
+
+def _layout(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors that are made in the same way from sources that differ only in their layer or expert."""
+    value = value_of(tensor)
+    blocks, names = [], {}
+    for nest, sources, expression in value.blocks:
+        tables = tuple([source.origin.starts.tobytes() for source in sources if isinstance(source.origin, Rows)])
+        operations = tuple([(repr(operation), inputs) for operation, inputs in flatten(expression, len(sources))])
+        blocks.append((nest, tuple([(source.shape, source.dtype) for source in sources]), tables, operations))
+        names.update({(len(blocks), read): source.name for read, source in enumerate(sources)})
+    # Two layers that take gate and up in opposite orders must not pass for one layout.
+    order = {name: place for place, name in enumerate(sorted(set(names.values())))}
+    return value.shape, value.dtype, tuple(blocks), tuple([order[name] for name in names.values()])
