@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from regiontensor.errors import CheckpointError as CheckpointError
     from regiontensor.errors import UnsupportedRegionOp as UnsupportedRegionOp
     from regiontensor.filling import load_into as load_into
+    from regiontensor.inversion import invert as invert
     from regiontensor.plan.plan import Plan as Plan
     from regiontensor.planner import RemapLoadPlanner as RemapLoadPlanner
     from regiontensor.save import save_checkpoint as save_checkpoint
@@ -25,6 +26,7 @@ _MODULES = {
     "RegionTensor": "trace.tensor",
     "RemapLoadPlanner": "planner",
     "UnsupportedRegionOp": "errors",
+    "invert": "inversion",
     "load": "checkpoint",
     "load_into": "filling",
     "open_checkpoint": "checkpoint",

@@ -1,0 +1,203 @@
+"""Transformers builds a model out of symbolic tensors. Then we read them."""
+
+import copy
+import os
+from collections.abc import Collection, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+
+from regiontensor.checkpoint import load
+from regiontensor.errors import CheckpointError
+from regiontensor.hf.hooks import symbolic_conversion
+from regiontensor.hf.quantized import ask_to_dequantize, check_scaled, spread_ragged_scales
+from regiontensor.hf.repository import Repository, open_repository
+from regiontensor.pauses import without_collection
+from regiontensor.plan.plan import Progress
+from regiontensor.trace.tensor import RegionTensor
+
+_PLACING = "Pass `device`, or shard a model that has `device='meta'` and fill it with `load_into`."
+_REFUSED = {
+    **dict.fromkeys(("device_map", "max_memory", "offload_folder", "offload_buffers"), _PLACING),
+    **dict.fromkeys(("distributed_config", "device_mesh", "tp_plan", "tp_size"), _PLACING),
+    **dict.fromkeys(
+        ("gguf_file", "state_dict", "output_loading_info", "adapter_kwargs"), "Use transformers' own from_pretrained."
+    ),
+}
+_LISTED = 8
+
+
+class TracedStateDict(dict[str, torch.Tensor]):
+    """A state dict that also knows the buffers that state dicts leave out, so that `load_into` can fill them."""
+
+    non_persistent_buffers: dict[str, torch.Tensor]
+
+
+def trace_pretrained(
+    cls: type[Any], path: str | os.PathLike[str], *, allow_missing: bool = False, **options: Any
+) -> TracedStateDict:
+    """The state dict of `cls.from_pretrained(path, **options)`, as symbolic tensors.
+
+    Args:
+        cls: A model class of transformers, or an auto class.
+        path: A directory, a Hub name or a URL.
+        allow_missing: Let transformers initialise the weights that the checkpoint lacks, as real tensors.
+    """
+    with without_collection():
+        model = _symbolic_model(cls, path, allow_missing, {**options, "use_kernels": False})
+        traced = TracedStateDict(model.state_dict())
+        traced.non_persistent_buffers = dict(model.named_non_persistent_buffers(remove_duplicate=False))
+    return traced
+
+
+def from_pretrained(
+    cls: type[Any],
+    path: str | os.PathLike[str],
+    *,
+    device: torch.device | str | int | None = None,
+    allow_missing: bool = False,
+    progress: Progress | None = None,
+    threads: int | None = None,
+    buffer_size: int | None = None,
+    **options: Any,
+) -> PreTrainedModel:
+    """The model that `cls.from_pretrained(path, **options)` gives, with weights that own their memory.
+
+    Args:
+        cls, path, allow_missing: As for `trace_pretrained`.
+        device: By default torch's. On "meta" no weight is read, and non-persistent buffers stay real on the CPU.
+        progress, threads, buffer_size: As for `load`.
+    """
+    device = torch.empty(0, device=device).device
+    if on_meta := device.type == "meta":
+        options.setdefault("use_kernels", False)
+    with without_collection():
+        model = _symbolic_model(cls, path, allow_missing, options)
+        stored = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()} if on_meta else ()
+        places = [place for place in _places(model) if isinstance(place[-1], RegionTensor) or id(place[-1]) in stored]
+        distinct = dict({id(tensor): (name, tensor) for name, _, _, tensor in reversed(places)}.values())
+        if on_meta:
+            loaded = {name: torch.empty(old.shape, dtype=old.dtype, device=device) for name, old in distinct.items()}
+        else:
+            loaded = load(distinct, device=device, progress=progress, threads=threads, buffer_size=buffer_size)
+        replacements = {id(old): _in_place_of(old, loaded[name]) for name, old in distinct.items()}
+        for _, module, attribute, tensor in places:
+            setattr(module, attribute, replacements[id(tensor)])
+    if device.type not in ("cpu", "meta"):
+        model.to(device)  # type: ignore[arg-type]
+        if model.use_kernels:  # they were chosen for the CPU
+            model.set_use_kernels(True, model.kernel_config, model.kernels_mode)
+    return model
+
+
+def _places(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:
+    """Each attribute that holds a tensor: its full name, its module, its own name and the tensor."""
+    for prefix, module in model.named_modules():
+        members = [*module.named_parameters("", False, False), *module.named_buffers("", False, False)]
+        members += [member for member in vars(module).items() if type(member[1]) is RegionTensor]
+        for attribute, tensor in members:
+            yield f"{prefix}.{attribute}".removeprefix("."), module, attribute, tensor
+
+
+def _in_place_of(old: torch.Tensor, loaded: torch.Tensor) -> torch.Tensor:
+    tensor = nn.Parameter(loaded, old.requires_grad) if isinstance(old, nn.Parameter) else loaded
+    if not loaded.is_meta:  # transformers marks what it has loaded, so that nothing initialises it again
+        vars(tensor).update({name: mark for name, mark in vars(old).items() if name != "_is_param"})
+    return tensor
+
+
+def _symbolic_model(
+    cls: type[Any], path: str | os.PathLike[str], allow_missing: bool, options: dict[str, Any]
+) -> PreTrainedModel:
+    _take_refused(options)
+    dtype = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
+    allow_mismatched = options.pop("ignore_mismatched_sizes", False)
+    generation_config = options.pop("generation_config", None)
+    trusted = options.pop("trust_remote_code", False)
+    on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    with on_cpu, open_repository(path, options) as repository:
+        name = (repository.url and "The checkpoint at this URL") or repository.name
+        cls, config, unused = _configured(cls, repository, trusted, options)
+        overrides = {key: options[key] for key in options.keys() - unused.keys()} if _is_model(cls) else {}
+        quantization = ask_to_dequantize(config, name)
+        tensors, stored_dtype = repository.weights(config)
+        spread_ragged_scales(tensors, quantization)
+        generation_config = generation_config or repository.generation_config(overrides)
+        model: PreTrainedModel
+        with symbolic_conversion():
+            model, report = cls.from_pretrained(
+                None,
+                config=config,
+                state_dict=tensors,
+                dtype=(config.dtype or stored_dtype) if dtype == "auto" else dtype,
+                generation_config=generation_config,
+                trust_remote_code=False,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **unused,
+            )
+        if generation_config is None and model.can_generate() and hasattr(model, "adjust_generation_fn"):
+            # Older models keep these settings in config.json.
+            model.adjust_generation_fn(
+                None, False, None, repository.name, trust_remote_code=False, **repository.hub, **overrides
+            )
+    check_scaled(model.named_parameters())
+    if report["mismatched_keys"] and not allow_mismatched:
+        key, found, wanted = min(report["mismatched_keys"])
+        raise CheckpointError(
+            f"{name} gives {key!r} the shape {list(found)}, but {type(model).__name__} needs {list(wanted)}. "
+            "Check the config, or pass ignore_mismatched_sizes=True to initialise such weights."
+        )
+    if report["missing_keys"] and not allow_missing:
+        raise CheckpointError(
+            f"{name} lacks weights of {type(model).__name__}: {listed(report['missing_keys'])}. "
+            "Check the class, or pass allow_missing=True to initialise them."
+        )
+    model.config.name_or_path = "" if repository.url else repository.name  # a URL can hold credentials
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and module.config is model.config:
+            module.name_or_path = model.config.name_or_path
+    return model
+
+
+def _take_refused(options: dict[str, Any]) -> None:
+    for option, way_out in _REFUSED.items():
+        if options.pop(option, None) not in (None, False):
+            raise TypeError(f"regiontensor.hf does not take `{option}`. {way_out}")
+    settings = options.pop("quantization_config", None)
+    if settings is not None and not dict(settings).get("dequantize"):
+        raise TypeError("regiontensor.hf only dequantises. To quantise, use transformers' own from_pretrained.")
+
+
+def _is_model(cls: type[Any]) -> bool:
+    return issubclass(cls, PreTrainedModel)
+
+
+def _configured(
+    cls: type[Any], repository: Repository, trusted: bool, options: dict[str, Any]
+) -> tuple[type[Any], PreTrainedConfig, dict[str, Any]]:
+    """The class to call, a config of our own, and the options that the config did not use."""
+    config, unused = options.pop("config", None), options
+    if isinstance(config, PreTrainedConfig):
+        config = copy.deepcopy(config)
+    else:
+        reader, trust = (cls.config_class, {}) if _is_model(cls) else (AutoConfig, {"trust_remote_code": trusted})
+        config, unused = reader.from_pretrained(
+            config or repository.name, return_unused_kwargs=True, **trust, **repository.hub, **options
+        )
+        unused = {key: value for key, value in unused.items() if key in options}
+    if trusted and not _is_model(cls) and cls.__name__ in getattr(config, "auto_map", ()):
+        # Given no path, an auto class could not find the repository's own code.
+        revision = unused.pop("code_revision", None) or repository.hub["revision"]
+        config.name_or_path = repository.name
+        with torch.device("meta"):
+            cls = type(cls.from_config(copy.deepcopy(config), trust_remote_code=True, code_revision=revision))
+    return cls, config, unused
+
+
+def listed(names: Collection[str]) -> str:
+    rest = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
+    return ", ".join(map(repr, sorted(names)[:_LISTED])) + rest

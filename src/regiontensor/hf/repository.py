@@ -1,0 +1,124 @@
+"""The files of a pretrained model, chosen as transformers chooses them. Only those that are needed are downloaded."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import torch
+from transformers import GenerationConfig, PreTrainedConfig
+from transformers.modeling_utils import get_state_dict_dtype
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME
+from transformers.utils.hub import cached_file, get_checkpoint_shard_files, resolve_revision
+from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
+
+from regiontensor.checkpoint import open_checkpoint
+from regiontensor.errors import CheckpointError
+from regiontensor.formats.checkpoint import companion_files
+from regiontensor.formats.discovery import INDEX_SUFFIX
+from regiontensor.trace.tensor import RegionTensor
+
+_HUB_DEFAULTS = {
+    **dict.fromkeys(("cache_dir", "proxies", "token")),
+    **dict.fromkeys(("force_download", "local_files_only"), False),
+    "revision": "main",
+    "subfolder": "",
+}
+
+
+class Weights(NamedTuple):
+    tensors: dict[str, RegionTensor]
+    dtype: torch.dtype | str
+    """What `dtype="auto"` means if the config names none."""
+
+
+class Repository(NamedTuple):
+    """A local directory or a Hub name, and the options that transformers takes with one."""
+
+    name: str
+    hub: dict[str, Any]
+    variant: str | None
+    use_safetensors: bool | None
+    url: str | None = None
+    """If the weights stay behind a URL, `name` is a directory with copies of the configs."""
+
+    def find(self, file: str) -> str | None:
+        return cached_file(self.name, file, _raise_exceptions_for_missing_entries=False, **self.hub)
+
+    def generation_config(self, overrides: dict[str, Any]) -> GenerationConfig | None:
+        if self.find(GENERATION_CONFIG_NAME) is None:
+            return None
+        return GenerationConfig.from_pretrained(self.name, **self.hub, **overrides)
+
+    def weights(self, config: PreTrainedConfig) -> Weights:
+        if self.find(ADAPTER_CONFIG_NAME):
+            raise CheckpointError(
+                f"{self.name} holds a PEFT adapter, which would be left out. Load the base model, then the adapter."
+            )
+        weights = self._open_url(self.url) if self.url else self._open(config)
+        for file in filter(None, map(self.find, type(config).extra_files)):
+            weights.tensors.update(open_checkpoint(file))
+        return weights
+
+    def _open_url(self, url: str) -> Weights:
+        tensors = open_checkpoint(url)
+        return Weights(tensors, _first_dtype(tensors))
+
+    def _open(self, config: PreTrainedConfig) -> Weights:
+        names = self._weight_names(config)
+        path = next(filter(None, map(self.find, names)), None)
+        directory = os.path.join(self.name, self.hub["subfolder"])
+        if os.path.isdir(directory) and names[0] == SAFE_WEIGHTS_NAME:
+            # The directory can also hold a distributed checkpoint, or an index that rivals the single file.
+            if (path is None and not self.use_safetensors) or path == os.path.join(directory, SAFE_WEIGHTS_NAME):
+                path = directory
+        if path is None:
+            raise CheckpointError(f"{directory} holds none of {', '.join(names)}. Check `variant` and `subfolder`.")
+        if not path.endswith(INDEX_SUFFIX):
+            tensors = open_checkpoint(path)
+            return Weights(tensors, _first_dtype(tensors, by_name=not path.endswith(".bin")))
+        (first, *_), metadata = get_checkpoint_shard_files(self.name, path, **self.hub)
+        dtype = config.dtype or metadata.get("dtype")
+        return Weights(open_checkpoint(path), dtype or _first_dtype(open_checkpoint(first), not first.endswith(".bin")))
+
+    def _weight_names(self, config: PreTrainedConfig) -> list[str]:
+        """In order of preference."""
+        if named := getattr(config, "transformers_weights", None):
+            if Path(named).anchor or ".." in Path(named).parts:
+                raise CheckpointError(
+                    f"The config of {self.name} puts the weights in {named!r}, which is outside its directory. "
+                    "Move them into the directory, and correct `transformers_weights`."
+                )
+            return [named]
+        kinds = {None: (SAFE_WEIGHTS_NAME, WEIGHTS_NAME), True: (SAFE_WEIGHTS_NAME,), False: (WEIGHTS_NAME,)}
+        names = [Path(name + suffix) for name in kinds[self.use_safetensors] for suffix in ("", INDEX_SUFFIX)]
+        return [f"{name.stem}.{self.variant}{name.suffix}" if self.variant else name.name for name in names]
+
+
+def _first_dtype(tensors: dict[str, RegionTensor], by_name: bool = True) -> torch.dtype:
+    """Transformers meets the tensors of a safetensors file in the order of their names."""
+    dtype: torch.dtype = get_state_dict_dtype(dict(sorted(tensors.items())) if by_name else tensors)
+    return dtype
+
+
+@contextmanager
+def open_repository(path: str | os.PathLike[str], options: dict[str, Any]) -> Iterator[Repository]:
+    """Takes its own options out of `options`."""
+    name = os.path.expanduser(path)
+    hub = {option: options.pop(option, default) for option, default in _HUB_DEFAULTS.items()}
+    repository = Repository(name, hub, options.pop("variant", None), options.pop("use_safetensors", None))
+    if "://" not in name:
+        # One commit for all files, however the branch moves meanwhile.
+        access = {option: hub[option] for option in ("token", "local_files_only", "cache_dir")}
+        hub["revision"] = resolve_revision(name, hub["revision"], **access)
+        yield repository
+        return
+    if repository[1:4] != (_HUB_DEFAULTS, None, None):
+        raise TypeError("A URL takes no Hub options, such as `revision` or `subfolder`. Say them in the URL.")
+    with TemporaryDirectory() as copies:
+        for file in companion_files(name):
+            if file.base_name in (CONFIG_NAME, GENERATION_CONFIG_NAME, ADAPTER_CONFIG_NAME):
+                Path(copies, file.base_name).write_bytes(file.read_bytes(0, file.size))
+        yield repository._replace(name=copies, url=name)

@@ -1,0 +1,126 @@
+"""Write a model's tensors back in the layout that its checkpoints have on the Hub."""
+
+import copy
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_utils import remove_tied_weights_from_state_dict, unwrap_model
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from regiontensor.collective import together
+from regiontensor.errors import CheckpointError
+from regiontensor.hf.hooks import symbolic_conversion
+from regiontensor.hf.loading import listed
+from regiontensor.pauses import without_collection
+from regiontensor.plan.plan import Progress
+from regiontensor.save import write_checkpoint
+from regiontensor.trace.factories import tracing
+from regiontensor.trace.tensor import RegionTensor, current, new
+from regiontensor.trace.values import value_of
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_COMPARED_AT_ONCE = 1 << 23
+
+
+def save_pretrained(
+    model: PreTrainedModel,
+    tensors: Mapping[str, torch.Tensor],
+    directory: str | os.PathLike[str],
+    *,
+    max_shard_size: int | str = "5GB",
+    overwrite: bool = False,
+    group: "ProcessGroup | None" = None,
+    progress: Progress | None = None,
+    threads: int | None = None,
+    buffer_size: int | None = None,
+) -> None:
+    """Write what `model.save_pretrained(directory)` would if `tensors` were its state dict, in bounded memory.
+
+    The model gives only names, shapes and configs, so it may be on the meta device. The options are those of
+    `save_checkpoint`.
+    """
+    with together(group), without_collection():
+        model = unwrap_model(model)  # type: ignore[assignment]
+        if getattr(model, "hf_quantizer", None) is not None:
+            raise CheckpointError("The model is quantised, which only its own save_pretrained can write.")
+        state = _state_to_save(model, {name: new(value_of(tensor, name)) for name, tensor in tensors.items()})
+        files = _config_files(model, state)
+        with tracing():
+            original = revert_weight_conversion(model, dict(state))
+    write_checkpoint(
+        original,
+        directory,
+        extra_files=files,
+        max_shard_size=max_shard_size,
+        overwrite=overwrite,
+        group=group,
+        progress=progress,
+        threads=threads,
+        buffer_size=buffer_size,
+    )
+
+
+def _state_to_save(model: PreTrainedModel, tensors: dict[str, RegionTensor]) -> dict[str, RegionTensor]:
+    """`tensors`, checked against the model, under the one name that transformers saves of each tie."""
+    own, title = model.state_dict(keep_vars=True), type(model).__name__
+    if unexpected := tensors.keys() - own.keys():
+        raise CheckpointError(
+            f"{title} has no {listed(unexpected)}. Pass the tensors under the names of its state dict, such as "
+            f"{next(iter(own), '')!r}, and leave out the optimizer's."
+        )
+    chosen: dict[int, str] = {}
+    for name, tensor in tensors.items():
+        if tensor.shape != own[name].shape:
+            raise CheckpointError(
+                f"{name!r} has shape {list(tensor.shape)}, but {title} has {list(own[name].shape)}. "
+                "Build the model from the config that the tensors were trained with."
+            )
+        first = chosen.setdefault(id(own[name]), name)
+        if first != name and not _same_bits(tensors[first], tensor):
+            raise CheckpointError(
+                f"{title} ties {name!r} to {first!r}, but their values differ, so one would be lost. "
+                "Build the model with tie_word_embeddings=False, or leave one out."
+            )
+    stand_ins = {
+        name: torch.empty(tensor.shape, device="meta")
+        for name, tensor in own.items()
+        if name not in (model._keys_to_ignore_on_save or ())
+    }
+    saved = remove_tied_weights_from_state_dict(stand_ins, model)
+    if missing := [name for name in saved if id(own[name]) not in chosen]:
+        raise CheckpointError(f"The tensors lack weights of {title}: {listed(missing)}. Pass its whole state dict.")
+    return {name: tensors[chosen[id(own[name])]] for name in saved}
+
+
+def _same_bits(first: RegionTensor, second: RegionTensor) -> bool:
+    if first.dtype != second.dtype:
+        return False
+    if current(first).blocks == current(second).blocks:
+        return True
+    parts: Any = zip(first.reshape(-1).split(_COMPARED_AT_ONCE), second.reshape(-1).split(_COMPARED_AT_ONCE))
+    return all(torch.equal(*[part.materialize().view(torch.uint8) for part in pair]) for pair in parts)
+
+
+def _config_files(model: PreTrainedModel, state: Mapping[str, RegionTensor]) -> dict[str, bytes]:
+    """All that the model's own `save_pretrained` writes but the weights, with a config that describes `state`."""
+    with TemporaryDirectory() as directory, symbolic_conversion():
+        twin = copy.copy(model)
+        twin.config = config = copy.deepcopy(model.config)
+        twin.save_pretrained(directory, state_dict={}, save_original_format=False)
+        dtypes = (state[name].dtype for name, _ in model.named_parameters(remove_duplicate=False) if name in state)
+        config.dtype = next((dtype for dtype in dtypes if dtype.is_floating_point), config.dtype)
+        # A config taken from a quantised checkpoint still has these settings, though the model is not quantised.
+        for holder in config, config.get_text_config(decoder=True):
+            vars(holder).pop("quantization_config", None)
+        config.save_pretrained(directory)
+        if model.can_generate() and not Path(directory, GENERATION_CONFIG_NAME).exists():
+            model.generation_config.save_pretrained(directory)  # transformers writes only on rank 0 of the world
+        return {file.name: file.read_bytes() for file in Path(directory).iterdir() if file.suffix != ".safetensors"}
