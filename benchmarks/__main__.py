@@ -1,0 +1,83 @@
+"""Run each contender of each case in turn, in fresh processes, and check that their results are equal."""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks import report
+from benchmarks.cases import CASES, FLOOR, OURS
+from benchmarks.cases.common import output_of
+from benchmarks.checkpoints import build
+
+
+def set_cached(path, cached):
+    for file in path.iterdir():
+        with file.open("rb", buffering=0) as stream:
+            if cached:
+                buffer = bytearray(8 << 20)
+                while stream.readinto(buffer):
+                    pass
+            else:
+                os.fsync(stream.fileno())
+                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def run_once(name, contender, path, cold, check=False):
+    set_cached(path, not cold)
+    command = [sys.executable, "-m", "benchmarks.measure", name, contender, path, *["check"] * check]
+    try:
+        finished = subprocess.run(command, capture_output=True, text=True)
+    finally:
+        shutil.rmtree(output_of(path), ignore_errors=True)
+    if finished.returncode:
+        sys.exit(f"{contender} failed in {name}:\n{finished.stderr}")
+    return json.loads(finished.stdout.splitlines()[-1])
+
+
+def run_case(name, path, contenders, runs, check):
+    # Only from a cold cache does the system count the bytes that a mapping reads, so that run comes first.
+    checked = {who: run_once(name, who, path, True, True) for who in contenders if check and who != FLOOR}
+    digests = {who: figures["digest"] for who, figures in checked.items() if "digest" in figures}
+    if len(set(digests.values())) > 1:
+        sys.exit(f"The results of {name} differ: {digests}")
+    rounds = [{who: run_once(name, who, path, CASES[name].cold) for who in contenders} for _ in range(runs)]
+    return {
+        who: report.Figures(
+            statistics.median(each[who]["seconds"] for each in rounds),
+            max(each[who]["memory"] or 0 for each in rounds),
+            checked.get(who, {}).get("read"),
+        )
+        for who in contenders
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"by default all of: {', '.join(CASES)}")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--data", type=Path, default=Path("build/benchmarks"), help="holds 12 GB of checkpoints")
+    parser.add_argument("--quick", action="store_true", help="only regiontensor and the first peer, unchecked")
+    parser.add_argument("--chart", type=Path, help="write a chart to this SVG file")
+    options = parser.parse_args()
+    if unknown := set(options.cases) - CASES.keys():
+        parser.error(f"no such case: {', '.join(unknown)}")
+
+    print(report.HEADER)
+    results = {}
+    for name in options.cases or CASES:
+        case = CASES[name]
+        contenders = list(case.contenders)[: 2 if options.quick else None]
+        assert contenders[0] == OURS
+        path = build(case.checkpoint, options.data.absolute())
+        results[case.title] = run_case(name, path, contenders, options.runs, not options.quick)
+        print(report.rows(case.title, results[case.title]), flush=True)
+    if options.chart:
+        options.chart.write_text(report.chart(results))
+
+
+main()

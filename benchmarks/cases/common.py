@@ -1,0 +1,48 @@
+"""What contenders set up alike, outside the timing."""
+
+import torch
+from safetensors.torch import load_file
+
+from benchmarks import conversions
+
+
+def files_of(path):
+    return sorted(map(str, path.glob("*.safetensors")))
+
+
+def output_of(path):
+    return path.with_name("output")
+
+
+def load_files(path):
+    return {name: tensor for file in files_of(path) for name, tensor in load_file(file).items()}
+
+
+def destinations(path):
+    """Tensors in the converted layout whose memory exists already."""
+    shapes = conversions.stack_experts({name: tensor.to("meta") for name, tensor in load_files(path).items()})
+    return {name: torch.ones(tensor.shape, dtype=tensor.dtype) for name, tensor in shapes.items()}
+
+
+def allocated_model(path):
+    model = torch.nn.Module()
+    for name, tensor in destinations(path).items():
+        *parents, leaf = name.split(".")
+        module = model
+        for parent in parents:
+            if not hasattr(module, parent):
+                module.add_module(parent, torch.nn.Module())
+            module = getattr(module, parent)
+        module.register_parameter(leaf, torch.nn.Parameter(tensor))
+    return model
+
+
+def expert_names():
+    """The names and shapes of DeepSeek-V3's 44,544 routed expert matrices, and of their routers."""
+    parts = {"gate": (2048, 7168), "up": (2048, 7168), "down": (7168, 2048)}
+    shapes = {}
+    for layer in range(58):
+        shapes[f"layers.{layer}.mlp.gate.weight"] = (256, 7168)
+        for expert in range(256):
+            shapes |= {f"layers.{layer}.mlp.experts.{expert}.{part}_proj.weight": parts[part] for part in parts}
+    return shapes

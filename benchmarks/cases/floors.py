@@ -1,0 +1,55 @@
+"""Moving as many bytes with no format and no conversion: what the machine allows."""
+
+import mmap
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+from benchmarks.cases.common import output_of
+from benchmarks.measure import timed
+
+_CHUNK = 8 << 20
+_CORES = len(os.sched_getaffinity(0))
+
+
+def _chunks(path, fraction, flags):
+    """A descriptor, a position, a length and a place in the output, for each chunk of a part of each file."""
+    chunks, total = [], 0
+    for file in sorted(path.iterdir()):
+        descriptor = os.open(file, flags)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+        size = int(file.stat().st_size * fraction) // mmap.PAGESIZE * mmap.PAGESIZE
+        chunks += [(descriptor, start, min(_CHUNK, size - start), total + start) for start in range(0, size, _CHUNK)]
+        total += size
+    return chunks, total
+
+
+def reading(fraction=1.0, cold=False):
+    """Positional reads into fresh huge pages."""
+
+    def run(path):
+        with timed(), ThreadPoolExecutor(16 if cold else _CORES) as pool:
+            chunks, total = _chunks(path, fraction, os.O_RDONLY | (os.O_DIRECT if cold else 0))
+            memory = mmap.mmap(-1, total, mmap.MAP_PRIVATE)
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            view = memoryview(memory)
+
+            def read(descriptor, position, length, place):
+                assert os.preadv(descriptor, [view[place : place + length]], position) == length
+
+            list(pool.map(read, *zip(*chunks)))
+
+    return run
+
+
+def copying(path):
+    """Copies from file to file within the kernel."""
+    output_of(path).mkdir()
+    with timed(), ThreadPoolExecutor(_CORES) as pool:
+        chunks, total = _chunks(path, 1.0, os.O_RDONLY)
+        output = os.open(output_of(path) / "copy", os.O_WRONLY | os.O_CREAT)
+        os.posix_fallocate(output, 0, total)
+
+        def copy(descriptor, position, length, place):
+            assert os.copy_file_range(descriptor, output, length, position, place) == length
+
+        list(pool.map(copy, *zip(*chunks)))

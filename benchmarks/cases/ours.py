@@ -1,0 +1,76 @@
+"""regiontensor, through each of its interfaces."""
+
+import torch
+
+from benchmarks import conversions
+from benchmarks.cases.common import allocated_model, destinations, expert_names, output_of
+from benchmarks.measure import timed, timed_process
+from regiontensor import RegionTensor, load, load_into, open_checkpoint, save_checkpoint
+
+
+def loading(convert):
+    def run(path):
+        with timed():
+            return load(convert(open_checkpoint(path)))
+
+    return run
+
+
+def saving(convert):
+    def run(path):
+        with timed():
+            save_checkpoint(convert(open_checkpoint(path)), output_of(path))
+        return output_of(path)
+
+    return run
+
+
+def filling(path):
+    model = allocated_model(path)
+    with timed():
+        load_into(model, conversions.stack_experts(open_checkpoint(path)))
+    return model.state_dict()
+
+
+def through_dcp(own_reader):
+    def run(path):
+        import torch.distributed.checkpoint as dcp
+
+        from regiontensor import RemapLoadPlanner, RemapStorageReader
+
+        state = destinations(path)
+        with timed():
+            reader = RemapStorageReader() if own_reader else dcp.HuggingFaceStorageReader(str(path), thread_count=2)
+            planner = RemapLoadPlanner(conversions.stack_experts(open_checkpoint(path)))
+            dcp.load(state, storage_reader=reader, planner=planner)
+        return state
+
+    return run
+
+
+def pretrained(path):
+    from transformers import Qwen3MoeForCausalLM
+
+    from regiontensor import hf
+
+    with timed():
+        return hf.from_pretrained(Qwen3MoeForCausalLM, path).state_dict()
+
+
+def command_line(path):
+    timed_process(
+        "-m", "regiontensor", "convert", path, output_of(path), "--with", f"{conversions.__file__}:stack_experts"
+    )
+    return output_of(path)
+
+
+def tracing(path):
+    shapes = expert_names()
+    with timed():
+        leaves = {name: RegionTensor.leaf(name, shape, torch.bfloat16) for name, shape in shapes.items()}
+        for tensor in conversions.rank_of_experts(leaves).values():
+            assert tensor.blocks
+
+
+def importing(path):
+    timed_process("-c", "from regiontensor import load, open_checkpoint, save_checkpoint")
