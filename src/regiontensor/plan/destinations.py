@@ -1,16 +1,20 @@
 """Where a plan puts its results."""
 
 import ctypes
+from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 
-from regiontensor.regions.layout import Layout, is_writable, layout_of, reach
+from regiontensor.algebra.nest import CACHE_SIZE, Nest
+from regiontensor.regions.layout import Layout, footprint, is_writable, layout_of, reach, without_repeats
 from regiontensor.storage.output import OutputFile
 from regiontensor.storage.system import advise_huge_pages
 
 _HUGE_PAGE = 2 << 20
 _WRITABLE = 0x200
+_memory_view: Callable[[int, int, int], memoryview]
 _memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
@@ -32,49 +36,68 @@ class Fresh(NamedTuple):
 Destination = torch.Tensor | FileRange | Fresh
 
 
+class Room(NamedTuple):
+    """What a layout offers as a destination. Models repeat a few layouts, so this is worked out once for each."""
+
+    layout: Layout
+    end: int
+    """Bytes from the start of the storage to the end of the last element."""
+
+    footprint: Nest | None
+    """None if it is empty."""
+
+    expanded: bool
+    addressable: bool
+    """Whether bytes can be read straight into it, if it is on the CPU."""
+
+
+@lru_cache(CACHE_SIZE)
+def room_of(layout: Layout) -> Room:
+    size = reach(layout) and layout.offset + reach(layout)
+    expanded = size > 0 and without_repeats(layout).shape != layout.shape
+    addressable = not layout.conjugate and not layout.negative and is_writable(layout)
+    return Room(layout, size * layout.dtype.itemsize, footprint(layout) if size else None, expanded, addressable)
+
+
 class Memory:
     """A tensor that tasks write to. One that the plan must allocate exists only while the plan runs."""
 
-    __slots__ = ("device", "given", "layout", "tensor")
+    __slots__ = ("address", "device", "given", "room", "tensor")
     tensor: torch.Tensor
+    address: int
+    """Of the storage."""
 
     def __init__(self, layout: Layout, device: torch.device, given: torch.Tensor | None = None) -> None:
-        self.layout, self.device, self.given = layout, device, given
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Memory":
-        return cls(layout_of(tensor), tensor.device, tensor)
+        self.room, self.device, self.given = room_of(layout), device, given
 
     @property
-    def addressable(self) -> bool:
-        """Whether bytes can be read straight into it."""
-        layout = self.layout
-        return self.device.type == "cpu" and not layout.conjugate and not layout.negative and is_writable(layout)
+    def bytes(self) -> memoryview:
+        """The storage of a CPU tensor. `numpy()` would pin the storage's size for good, which FSDP changes."""
+        return _memory_view(self.address, self.room.end, _WRITABLE)
 
     def prepare(self) -> None:
-        layout, given = self.layout, self.given
-        if given is not None and layout_of(given) != layout:
-            raise RuntimeError("A destination changed its shape, strides or dtype after it was planned for.")
-        size = reach(layout) and layout.offset + reach(layout)
-        if given is not None and given.untyped_storage().nbytes() < size * layout.dtype.itemsize:
-            raise RuntimeError("A destination has no memory behind it: its storage was freed or resized.")
-        if given is not None:
-            self.tensor = given
-        elif layout.offset:
-            self.tensor = torch.empty(size, dtype=layout.dtype, device=self.device).as_strided(*layout[:3])
+        tensor, (layout, end, _, _, _) = self.given, self.room
+        shape, strides, offset, dtype, _, _ = layout
+        if tensor is not None:
+            if layout_of(tensor) != layout:
+                raise RuntimeError("A destination changed its shape, strides or dtype after it was planned for.")
+            if tensor.untyped_storage().nbytes() < end:
+                raise RuntimeError("A destination has no memory behind it: its storage was freed or resized.")
+        elif offset:
+            tensor = torch.empty(end // dtype.itemsize, dtype=dtype, device=self.device).as_strided(*layout[:3])
         else:
-            self.tensor = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=self.device)
-        if size * layout.dtype.itemsize >= _HUGE_PAGE and self.device.type == "cpu":
-            advise_huge_pages(self.tensor.data_ptr(), reach(layout) * layout.dtype.itemsize)
+            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+        lead = offset * dtype.itemsize
+        self.tensor, self.address = tensor, tensor.data_ptr() - lead
+        if end - lead >= _HUGE_PAGE and self.device.type == "cpu":
+            advise_huge_pages(self.address + lead, end - lead)
 
     def release(self) -> torch.Tensor:
         tensor = self.tensor
-        del self.tensor
+        del self.tensor, self.address
         return tensor
 
 
-def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The whole storage of a CPU tensor. `numpy()` would pin the storage's size for good, which FSDP changes."""
-    storage = tensor.untyped_storage()
-    view: memoryview = _memory_view(storage.data_ptr(), storage.nbytes(), _WRITABLE)
-    return view
+def writable_bytes(tensor: torch.Tensor) -> memoryview:
+    """The bytes of a contiguous CPU tensor, which must outlive them."""
+    return _memory_view(tensor.data_ptr(), tensor.nbytes, _WRITABLE)

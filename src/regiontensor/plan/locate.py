@@ -9,6 +9,7 @@ from regiontensor.algebra.nest import coalesce, span, strided
 from regiontensor.algebra.split import without_limit
 from regiontensor.errors import CheckpointError, unsupported
 from regiontensor.regions.blocks import Block, Contents
+from regiontensor.regions.deferred import Result
 from regiontensor.regions.layout import row_major
 from regiontensor.regions.rows import Rows
 from regiontensor.regions.sources import Chunks, Extent, Source, Unreadable
@@ -35,6 +36,7 @@ class Locator:
         self._leaves = leaves
         self._parts: dict[Source, Source | Contents] = {}
         self.absent: list[Absent] = []
+        self.met_calls = False
 
     def locate(self, blocks: Iterable[Block]) -> list[Block]:
         located = []
@@ -71,6 +73,7 @@ class Locator:
                 blocks.append(Block(nest, (Source(name, chunk.shape, dtype, chunk.extent),)))
             return Contents(blocks, prod(shape), dtype)
         if origin is not None:
+            self.met_calls |= isinstance(origin, Result)
             return source
         if (supplied := self._leaves.get(name)) is None:
             self.absent.append(Absent(source))

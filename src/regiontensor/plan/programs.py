@@ -1,15 +1,23 @@
 """Evaluating a block's expression on a tile."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
 from regiontensor.regions.expressions import Expression, Instruction, flatten
+from regiontensor.regions.operations import Operation
 
 RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 """For each size, a dtype that every copying kernel accepts and leaves bit for bit."""
+
+_SLOW = ("lookup", "ldexp")
+"""Operations that torch runs an element at a time, as it does all that reads a float of one byte."""
+
+_HALVES = {torch.float16, torch.bfloat16}
+_CACHE_LINE = 64
+_SHORTEST_TRANSPOSED = 16
 
 
 class Program(NamedTuple):
@@ -27,22 +35,30 @@ class Program(NamedTuple):
     itemsize: int
     """Of the widest value."""
 
-    def evaluate(self, reads: Sequence[torch.Tensor]) -> torch.Tensor:
+    def run(self, reads: Sequence[torch.Tensor], destination: torch.Tensor) -> None:
         registers: list[Any] = list(reads)
         for (operation, inputs), released in zip(self.instructions, self.releases):
             registers.append(operation.function(*[registers[register] for register in inputs]))
             for register in released:
                 registers[register] = None
         result: torch.Tensor = registers[-1]
-        return result
+        if {result.dtype, self.dtype} == _HALVES:
+            result = result.float()  # the same two roundings as the direct cast, but in vector code
+        destination.copy_(_ready_to_store(result) if result.ndim > 1 else result)
 
 
 @lru_cache(1024)
-def program(expression: Expression | None, reads: tuple[torch.dtype, ...], dtype: torch.dtype) -> Program:
+def program(
+    expression: Expression | None, reads: tuple[torch.dtype, ...], dtype: torch.dtype, many: tuple[bool, ...] = ()
+) -> Program:
+    """`many` says which reads take so many elements that a table of results could pay."""
     instructions = flatten(expression, len(reads))
     if all(instruction.operation.name == "view" for instruction in instructions):
         return Program((), (), (RAW[dtype.itemsize],), RAW[dtype.itemsize], True, dtype.itemsize)
     itemsize = max([instruction.operation.dtype.itemsize for instruction in instructions])
+    if any(many):
+        tabulated = _tabulated(instructions, reads, many)
+        instructions, itemsize = tabulated, itemsize if tabulated == instructions else max(itemsize, 4)
     if instructions[-1].operation.name == "to":
         instructions = instructions[:-1]
     last_use = {register: index for index, instruction in enumerate(instructions) for register in instruction.inputs}
@@ -51,3 +67,79 @@ def program(expression: Expression | None, reads: tuple[torch.dtype, ...], dtype
         for index, instruction in enumerate(instructions)
     ]
     return Program(instructions, tuple(releases), reads, dtype, False, itemsize)
+
+
+def _tabulated(
+    instructions: tuple[Instruction, ...], reads: tuple[torch.dtype, ...], many: tuple[bool, ...]
+) -> tuple[Instruction, ...]:
+    """The same results, with slow work on one or two bytes done once for each of their values, and looked up."""
+    keys = [frozenset([read]) for read in range(len(reads))]
+    eligible = {read for read, dtype in enumerate(reads) if many[read] and dtype.itemsize == 1 and dtype != torch.bool}
+    slow = [dtype.is_floating_point and dtype.itemsize == 1 for dtype in reads]
+    for operation, inputs in instructions:
+        keys.append(frozenset().union(*[keys[register] for register in inputs]))
+        slow.append(operation.name in _SLOW or any([slow[register] for register in inputs]))
+    replaced = list(instructions)
+    needed = {len(keys) - 1}
+    for register in reversed(range(len(reads), len(keys))):
+        index, key = register - len(reads), sorted(keys[register])
+        if register in needed and slow[register] and 0 < len(key) <= 2 and eligible.issuperset(key):
+            table = _table(_only_needed(instructions[: index + 1], len(reads)), reads, key)
+            if table is not None:
+                replaced[index] = Instruction(Operation("table", partial(_look_up, table), table.dtype), tuple(key))
+        if register in needed:
+            needed.update(replaced[index].inputs)
+    return _only_needed(replaced, len(reads))
+
+
+def _only_needed(instructions: Sequence[Instruction], read_count: int) -> tuple[Instruction, ...]:
+    """Those that the last one depends on."""
+    needed = {*range(read_count), read_count + len(instructions) - 1}
+    for index in reversed(range(len(instructions))):
+        if read_count + index in needed:
+            needed.update(instructions[index].inputs)
+    renumbered = {old: new for new, old in enumerate(sorted(needed))}
+    return tuple(
+        Instruction(operation, tuple([renumbered[register] for register in inputs]))
+        for register, (operation, inputs) in enumerate(instructions, read_count)
+        if register in needed
+    )
+
+
+def _table(instructions: Sequence[Instruction], reads: Sequence[torch.dtype], key: list[int]) -> torch.Tensor | None:
+    """The result for each value of the bytes `key`. None if some value fails, such as an index that is too large."""
+    numbers = torch.arange(256 ** len(key), dtype=torch.int32, device="cpu")
+    registers: list[Any] = [None] * len(reads)
+    for place, read in enumerate(key):
+        registers[read] = (numbers >> 8 * place).to(torch.uint8).view(reads[read])
+    try:
+        for operation, inputs in instructions:
+            registers.append(operation.function(*[registers[register] for register in inputs]))
+    except (IndexError, RuntimeError):
+        return None
+    table: torch.Tensor = registers[-1].contiguous()
+    return table
+
+
+def _look_up(table: torch.Tensor, low: torch.Tensor, high: torch.Tensor | None = None) -> torch.Tensor:
+    index = low.view(torch.uint8).int()
+    if high is not None:
+        index = torch.add(index, high.view(torch.uint8).int(), alpha=256)
+    found = table.view(RAW[table.itemsize]).index_select(0, index.as_strided((index.numel(),), (1,)))
+    return found.view(table.dtype).as_strided(index.shape, index.stride())
+
+
+def _ready_to_store(result: torch.Tensor) -> torch.Tensor:
+    """The same elements, with the last dimension, which is the destination's innermost, close together in memory.
+
+    Torch transposes in cache-sized blocks only a whole matrix, and is otherwise several times slower.
+    """
+    if result.stride(-1) * result.itemsize < _CACHE_LINE or result.shape[-1] < _SHORTEST_TRANSPOSED:
+        return result
+    order = sorted(range(result.ndim), key=result.stride, reverse=True)
+    stored = result.permute(order).contiguous()
+    split = order.index(result.ndim - 1) + 1
+    outer, inner = stored.shape[:split], stored.shape[split:]
+    turned = stored.view(outer.numel(), inner.numel()).t().contiguous().view(*inner, *outer)
+    order = order[split:] + order[:split]
+    return turned.permute([order.index(dimension) for dimension in range(result.ndim)])

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 import torch
 
 from regiontensor.algebra.cover import covers
-from regiontensor.algebra.nest import count
+from regiontensor.algebra.nest import Nest, count
 from regiontensor.errors import UnsupportedRegionOp
-from regiontensor.plan.destinations import Destination, FileRange, Fresh, Memory
+from regiontensor.plan.destinations import Destination, FileRange, Fresh, Memory, room_of
 from regiontensor.plan.locate import Locator
 from regiontensor.plan.tasks import TILE, Piece, tasks
 from regiontensor.plan.windows import Window, windows
 from regiontensor.plan.worker import Job
 from regiontensor.regions.blocks import Block, Contents
 from regiontensor.regions.deferred import Call, calls_of, in_dependency_order
-from regiontensor.regions.layout import Layout, footprint, reach, row_major, without_repeats
+from regiontensor.regions.layout import layout_of, reach, row_major
 from regiontensor.regions.sources import Source
 from regiontensor.regions.values import Value
 from regiontensor.storage.system import core_count
@@ -54,28 +54,35 @@ class Schedule:
             stage.frees.append(call)
 
     def _add(self, outputs: list[Output]) -> None:
-        pieces: dict[tuple[Call, ...], list[Piece]] = {(): []}
+        plain: list[Piece] = []
+        pieces: dict[tuple[Call, ...], list[Piece]] = {(): plain}
         staged: list[tuple[FileRange | Memory, Contents]] = []
         for name, value, destination in outputs:
-            layout = row_major(value.layout.shape, value.layout.dtype)
-            if not isinstance(destination, FileRange):
-                memory = (
-                    Memory(layout, destination.device) if isinstance(destination, Fresh) else Memory.of(destination)
-                )
+            shape, _, _, dtype, _, _ = value.layout
+            if type(destination) is not FileRange:
+                if type(destination) is Fresh:
+                    memory = Memory(row_major(shape, dtype), destination.device)
+                else:
+                    assert isinstance(destination, torch.Tensor)
+                    memory = Memory(layout_of(destination), destination.device, destination)
                 self.memories[name] = memory
-                assert (memory.layout.shape, memory.layout.dtype) == (layout.shape, layout.dtype)
-                if without_repeats(memory.layout).shape != layout.shape:
+                layout, _, target, expanded, addressable = memory.room
+                assert layout.shape == shape and layout.dtype is dtype
+                if expanded:
                     raise ValueError(f"The destination of {name!r} is expanded, so its elements share memory.")
-                if memory.addressable:
-                    blocks = self._checked(name, value.blocks_at(*memory.layout[1:3]), memory.layout)
-                    if not calls_of(blocks):
-                        pieces[()].append(Piece(memory, layout.dtype, blocks))
+                if addressable and memory.device == _CPU:
+                    blocks = self._checked(name, value.blocks_at(layout.strides, layout.offset), target)
+                    if not self.locator.met_calls or not calls_of(blocks):
+                        plain.append(Piece(memory, dtype, blocks))
                         continue
                     for block in blocks:
-                        pieces.setdefault(calls_of([block]), []).append(Piece(memory, layout.dtype, [block]))
+                        pieces.setdefault(calls_of([block]), []).append(Piece(memory, dtype, [block]))
                     continue
-            contents = Contents(self._checked(name, value.blocks, layout), reach(layout), layout.dtype)
-            staged.append((destination if isinstance(destination, FileRange) else memory, contents))
+            layout, end, target, _, _ = room_of(row_major(shape, dtype))
+            contents = Contents(
+                self._checked(name, value.blocks_at(layout.strides), target), end // dtype.itemsize, dtype
+            )
+            staged.append((destination if type(destination) is FileRange else memory, contents))
         grouped: dict[tuple[Call, ...], list[Window]] = {}
         for window in windows(sorted(staged, key=_file_order), self._share):
             grouped.setdefault(calls_of(block for piece in window.pieces for block in piece.blocks), []).append(window)
@@ -90,7 +97,7 @@ class Schedule:
         name = f"an operand of {call.name} at {call.line}"
         memories = [Memory(argument.filled, _CPU) for argument in call.arguments]
         pieces = [
-            Piece(memory, argument.layout.dtype, self._checked(name, argument.blocks, argument.filled))
+            Piece(memory, argument.layout.dtype, self._checked(name, argument.blocks, memory.room.footprint))
             for memory, argument in zip(memories, call.arguments)
         ]
         needs = calls_of(block for piece in pieces for block in piece.blocks)
@@ -99,15 +106,15 @@ class Schedule:
     def _jobs(self, pieces: list[Piece]) -> list[Job]:
         return [Job([task], task.nbytes) for task in tasks(pieces, self._tile_size)]
 
-    def _checked(self, name: str, blocks: list[Block], layout: Layout) -> list[Block]:
-        """The located blocks, once it is certain that they write each element of `layout` exactly once."""
+    def _checked(self, name: str, blocks: list[Block], target: Nest | None) -> list[Block]:
+        """The located blocks, once it is certain that they write each address of `target` exactly once."""
         blocks = self.locator.locate(blocks)
-        if 0 not in layout.shape and not covers([block.nest for block in blocks], footprint(layout)):
-            missing = count(footprint(layout)) - sum(count(block.nest) for block in blocks)
+        if target and not covers([block.nest for block in blocks], target):
+            missing = count(target) - sum(count(block.nest) for block in blocks)
             if missing <= 0:
                 raise AssertionError(f"The blocks of {name} overlap. This is a fault in regiontensor.")
             raise UnsupportedRegionOp(
-                f"{missing:,} of the {count(footprint(layout)):,} elements of {name} were never written: "
+                f"{missing:,} of the {count(target):,} elements of {name} were never written: "
                 "they come from `empty` or the like. Assign to them, or start from `zeros`."
             )
         self.blocks.append(blocks)
@@ -131,7 +138,7 @@ def _layers(outputs: list[Output]) -> list[list[Output]]:
         if start >= end:
             clusters.append([])
         clusters[-1].append(index)
-        end = max(end, start + reach(Memory.of(tensor).layout) * tensor.dtype.itemsize)
+        end = max(end, start + reach(layout_of(tensor)) * tensor.dtype.itemsize)
     depths = {index: depth for cluster in clusters for depth, index in enumerate(sorted(cluster)) if depth}
     if not depths:
         return [outputs]

@@ -1,19 +1,23 @@
 """Turning blocks into tasks: what one thread reads, and then computes, in one go."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from math import prod
 from operator import itemgetter
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from regiontensor.algebra.nest import Nest
+from regiontensor.algebra.compress import expand
+from regiontensor.algebra.nest import Nest, count
 from regiontensor.plan.destinations import Memory
 from regiontensor.plan.programs import Program, program
 from regiontensor.plan.tiles import Input, Tiling, tiles
 from regiontensor.regions.blocks import Block
 from regiontensor.regions.sources import Extent, Source
-from regiontensor.storage.file import File
+from regiontensor.storage.file import File, Positions
+from regiontensor.storage.rows import RowFile
 
 TILE = 1 << 20
 """Bytes: a tile and its temporaries stay in the cache, and Python's share of its time is small."""
@@ -23,6 +27,8 @@ RUN = 8 << 20
 
 _ALIGNMENT = 64
 _MOST_SHARED = 4
+_WORTH_A_TABLE = 1 << 12
+_LONG_ROW = 64 << 10
 
 
 class Piece(NamedTuple):
@@ -67,12 +73,23 @@ class Tile(NamedTuple):
     """For each read, a source in memory or else the scratch buffer, and the address there in elements."""
 
 
+class Spread(NamedTuple):
+    """Run `i` of the scratch buffer becomes run `places[i]` of those that lie end to end from byte `start` on."""
+
+    memory: Memory | None
+    start: int
+    length: int
+    places: Positions
+
+
 class Task(NamedTuple):
     transfers: list[Transfer]
     tiles: list[Tile]
     scratch: int
     nbytes: int
     """Of the destination."""
+
+    spread: Spread | None = None
 
 
 class _Fetch(NamedTuple):
@@ -119,18 +136,15 @@ def tasks(pieces: Iterable[Piece], tile_size: int) -> list[Task]:
     found = list(_straight(runs))
     buffered = []
     for memory, dtype, block in others:
+        if ordered := _in_file_order(memory, dtype, block, tile_size):
+            found += ordered
+            continue
         for tile, fetches in _tiles(memory, dtype, block, tile_size):
             size = tile.tiling.size * dtype.itemsize
             if fetches and fetches[0].repeats and tile.program.copies and tile.tiling.in_place:
                 _, position, length, repeats, _, itemsize, file, _, _ = fetches[0]
-                found.append(
-                    Task(
-                        [Transfer(file, position, length, repeats, [(memory, tile.start * itemsize, size)])],
-                        [],
-                        0,
-                        size,
-                    )
-                )
+                transfer = Transfer(file, position, length, repeats, [(memory, tile.start * itemsize, size)])
+                found.append(Task([transfer], [], 0, size))
             else:
                 largest = max(fetches, key=itemgetter(4)) if fetches else (0, 0, 0)
                 buffered.append((*largest[:3], size, tile, fetches))
@@ -175,11 +189,36 @@ def _straight(runs: list[_Run]) -> Iterator[Task]:
         yield Task([*transfers, Transfer(current, first, end - first, (), targets)], [], scratch, size)
 
 
+def _in_file_order(memory: Memory | None, dtype: torch.dtype, block: Block, tile_size: int) -> list[Task]:
+    """Tasks that read shuffled rows in the order of the file, and then spread them. None for any other block."""
+    extent = None if block.expression else block.sources[0].origin
+    if type(extent) is not Extent or not isinstance(extent.file, RowFile):
+        return []
+    [(tile, [fetch])] = _tiles(memory, dtype, block, sys.maxsize)
+    length, file = fetch.length, extent.file.file
+    if not tile.tiling.in_place or len(fetch.repeats) != 1 or length > min(_LONG_ROW, tile_size):
+        return []
+    positions = extent.file.resolve(expand(fetch.position, fetch.repeats))
+    order, found = np.argsort(positions), []
+    for first in range(0, len(order), tile_size // length):
+        places = order[first : first + tile_size // length]
+        starts, size = positions[places], len(places) * length
+        targets: list[Target] = [(SCRATCH, 0, size)]
+        if (np.diff(starts) == length).all():
+            transfer = Transfer(file, int(starts[0]), size, (), targets)
+        else:
+            transfer = Transfer(RowFile(file, starts, length), 0, length, ((len(places), length),), targets)
+        found.append(Task([transfer], [], size, size, Spread(memory, tile.start * dtype.itemsize, length, places)))
+    return found
+
+
 def _tiles(
     memory: Memory | None, dtype: torch.dtype, block: Block, tile_size: int
 ) -> Iterator[tuple[Tile, list[_Fetch]]]:
     nest, sources, expression = block
-    code = program(expression, tuple([source.dtype for source in sources]), dtype)
+    moving = [any([loop.steps[column] for loop in nest.loops]) for column in range(1, 1 + len(sources))]
+    many = tuple(moving) if expression and count(nest) >= _WORTH_A_TABLE else ()
+    code = program(expression, tuple([source.dtype for source in sources]), dtype, many)
     extents = [source.origin if type(source.origin) is Extent else None for source in sources]
     inputs = tuple(
         [Input(source.dtype.itemsize, extent and extent.file.gap) for source, extent in zip(sources, extents)]

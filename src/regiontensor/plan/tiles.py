@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from regiontensor.algebra.nest import CACHE_SIZE, Loop, Nest, count, restrict
 
+_TRANSPOSED_RUN = 128
+
 
 class Input(NamedTuple):
     itemsize: int
@@ -60,9 +62,12 @@ def _split(nest: Nest, inputs: tuple[Input, ...], itemsize: int, budget: int) ->
         return
     # Cutting the outermost loop of the largest read keeps its runs long, and reads none of its bytes twice.
     column = 1 + sizes.index(max(sizes)) if any(sizes) else 0
-    axis = max(range(len(nest.loops)), key=lambda axis: abs(nest.loops[axis].steps[column]))
+    axes = sorted(range(len(nest.loops)), key=lambda axis: -abs(nest.loops[axis].steps[column]))
+    # But where that loop is the destination's innermost, a tile keeps enough of it to fill whole cache lines.
+    fewest = _TRANSPOSED_RUN if axes[0] == len(axes) - 1 > 0 else 1
+    axis = axes[0] if nest.loops[axes[0]].length > fewest else axes[1]
     length = nest.loops[axis].length
-    each = max(length * budget // cost, 1)
+    each = max(length * budget // cost, fewest if axis == axes[0] else 1)
     each = -(-length // -(-length // each))
     for first in range(0, length, each):
         yield from _split(restrict(nest, axis, first, min(first + each, length)), inputs, itemsize, budget)

@@ -7,14 +7,15 @@ from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from regiontensor.algebra.compress import expand
 from regiontensor.algebra.nest import strided
 from regiontensor.algebra.split import clip
-from regiontensor.plan.destinations import FileRange, Memory, bytes_of
+from regiontensor.plan.destinations import FileRange, Memory, writable_bytes
 from regiontensor.plan.programs import RAW
-from regiontensor.plan.tasks import SCRATCH, Task, Tile, Transfer
+from regiontensor.plan.tasks import SCRATCH, Spread, Task, Tile, Transfer
 from regiontensor.plan.windows import DeviceRange
 from regiontensor.regions.deferred import Call, Result
 from regiontensor.regions.layout import row_major
@@ -38,7 +39,7 @@ class _Buffer:
     def __init__(self, size: int, pinned: bool = False) -> None:
         self.size = -(-size // 64) * 64
         self.tensor = torch.empty(self.size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-        self.bytes = bytes_of(self.tensor)
+        self.bytes = writable_bytes(self.tensor)
         self._views: dict[torch.dtype, torch.Tensor] = {}
         advise_huge_pages(self.tensor.data_ptr(), self.size)
 
@@ -68,6 +69,8 @@ class Worker:
             return
         for task in job.tasks:
             self._read(task.transfers)
+            if task.spread:
+                self._spread(task.spread)
             for tile in task.tiles:
                 self._compute(tile)
         if isinstance(destination, FileRange):
@@ -87,7 +90,7 @@ class Worker:
                         if memory is not current:
                             current = memory
                             if isinstance(memory, Memory):
-                                whole = bytes_of(memory.tensor)
+                                whole = memory.bytes
                             else:
                                 whole = (self._scratch if memory is SCRATCH else self._staging).bytes
                         buffers.append(whole[offset : offset + size])
@@ -95,6 +98,12 @@ class Worker:
                         reader.gather(expand(position, repeats), length, buffers[0])
                     else:
                         reader.read(position, buffers)
+
+    def _spread(self, spread: Spread) -> None:
+        memory, start, length, places = spread
+        run, whole = np.dtype((np.void, length)), self._staging.bytes if memory is None else memory.bytes
+        runs = np.frombuffer(whole, run, int(places.max()) + 1, start)
+        runs[places] = np.frombuffer(self._scratch.bytes, run, len(places))
 
     def _compute(self, tile: Tile) -> None:
         memory, start, tiling, program, inputs = tile
@@ -110,7 +119,7 @@ class Worker:
             read = base.as_strided(access.shape, access.strides, address)
             reads.append(read.view(RAW[dtype.itemsize]).flip(access.flips).view(dtype) if access.flips else read)
         base = self._staging.view(program.dtype) if memory is None else memory.tensor.view(program.dtype)
-        base.as_strided(tiling.shape, tiling.strides, start).copy_(program.evaluate(reads))
+        program.run(reads, base.as_strided(tiling.shape, tiling.strides, start))
 
     def _send(self, job: Job, destination: FileRange) -> bool:
         """Have the kernel copy the window, if it is only a few long runs."""
@@ -133,7 +142,7 @@ class Worker:
 
     def _upload(self, destination: DeviceRange, nbytes: int) -> None:
         """Copy the window to its device. The other threads read meanwhile, which is what overlaps the two."""
-        tensor, layout, start = destination.memory.tensor, destination.memory.layout, destination.start
+        tensor, layout, start = destination.memory.tensor, destination.memory.room.layout, destination.start
         dtype = layout.dtype if layout.conjugate or layout.negative else RAW[layout.dtype.itemsize]
         base, staged = tensor if dtype == layout.dtype else tensor.view(dtype), self._staging.view(dtype)
         nest = strided(layout.shape, (-start, row_major(layout.shape, dtype).strides), (layout.offset, layout.strides))
