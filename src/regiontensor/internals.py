@@ -93,6 +93,40 @@ def operator_path(operator: OpOverload) -> tuple[str, str, str]:
     return operator.namespace, operator.overloadpacket.__name__, operator._overloadname
 
 
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """The shard that a DTensor holds. Any other tensor is its own."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def shard_order(tensor: Any) -> tuple[tuple[int, tuple[int, ...]], ...] | None:
+    """Each sharded dimension of a DTensor, with the dimensions of the mesh in the order that they split it."""
+    return getattr(tensor._spec, "shard_order", None)
+
+
+def split_factor(placement: object) -> int | None:
+    """That of a `_StridedShard`, and None for any other placement."""
+    return getattr(placement, "split_factor", None)
+
+
+def like(old: Any, values: torch.Tensor) -> torch.Tensor:
+    """A tensor, parameter or DTensor with the class and attributes of `old`, whose local memory is `values`."""
+    tensor: torch.Tensor
+    if local_tensor(old) is old:
+        tensor = torch.Tensor._make_subclass(type(old), values, old.requires_grad)
+    else:
+        tensor = type(old)(values, old._spec, requires_grad=old.requires_grad)
+    vars(tensor).update(vars(old))
+    return tensor
+
+
+def run_load_hooks(module: torch.nn.Module, keys: object) -> None:
+    """What `load_state_dict` runs when it is done, children first. FSDP learns of new memory this way."""
+    for child in module.children():
+        run_load_hooks(child, keys)
+    for hook in module._load_state_dict_post_hooks.values():
+        hook(module, keys)
+
+
 def use_one_torch_thread() -> None:
     """Stop torch from starting a team for each operation of this thread. `torch.set_num_threads` would reach all."""
     torch.get_num_threads()  # torch sets a thread's limit on first use, which would undo ours
