@@ -1,4 +1,4 @@
-"""Make a small mixture-of-experts checkpoint, convert it, load one rank of eight, and check both against eager torch."""
+"""Make a small mixture-of-experts checkpoint, convert it, load one rank of eight, and check both against eager."""
 
 import resource
 import sys
