@@ -102,7 +102,8 @@ def _progress(rank: int, rank_count: int) -> Iterator[Progress | None]:
     ) as bar:
 
         def advance(done: int, in_all: int) -> None:
-            bar.total = in_all
+            if bar.total is None:  # planning is over, and should not count against the rate
+                bar.reset(in_all)
             bar.update(done - bar.n)
 
         yield advance

@@ -24,6 +24,11 @@ def users_code() -> Iterator[None]:
         yield
     except (*_EXPLAINED, BrokenPipeError):
         raise
+    except SystemExit as error:  # its status may be 0, though nothing was converted
+        raise UsageError(
+            f"The code given to --with exited ({error.code}). "
+            'Make the function return its tensors, and put a script\'s own work under `if __name__ == "__main__"`.'
+        ) from None
     except Exception as error:
         report = traceback.TracebackException.from_exception(error)
         packages = [
