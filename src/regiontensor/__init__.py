@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from regiontensor.inversion import invert as invert
     from regiontensor.plan.plan import Plan as Plan
     from regiontensor.planner import RemapLoadPlanner as RemapLoadPlanner
+    from regiontensor.planner import RemapStorageReader as RemapStorageReader
     from regiontensor.save import save_checkpoint as save_checkpoint
     from regiontensor.storage.commit import recover as recover
     from regiontensor.trace.coordinates import RegionBlock as RegionBlock
@@ -25,6 +26,7 @@ _MODULES = {
     "RegionBlock": "trace.coordinates",
     "RegionTensor": "trace.tensor",
     "RemapLoadPlanner": "planner",
+    "RemapStorageReader": "planner",
     "UnsupportedRegionOp": "errors",
     "invert": "inversion",
     "load": "checkpoint",

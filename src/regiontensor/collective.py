@@ -41,9 +41,9 @@ def together(group: "ProcessGroup | None") -> Iterator[None]:
         yield
     except BaseException as error:
         with suppress(CheckpointError):  # this rank's own cause says more than a lost connection
-            _exchange(group, f"{type(error).__name__}: {error}".removesuffix(": ")[:_LONGEST_CAUSE])
+            from_all(group, f"{type(error).__name__}: {error}".removesuffix(": ")[:_LONGEST_CAUSE])
         raise
-    failures = [(rank, cause) for rank, cause in enumerate(_exchange(group, None)) if cause is not None]
+    failures = [(rank, cause) for rank, cause in enumerate(from_all(group, None)) if cause is not None]
     if failures:
         rank, cause = failures[0]
         others = f" ({len(failures)} ranks failed in all)" if len(failures) > 1 else ""
@@ -57,22 +57,24 @@ def from_first(group: "ProcessGroup | None", value: T) -> T:
     import torch.distributed as dist
 
     box = [value]
-    with _communicating():
+    with communicating():
         dist.broadcast_object_list(box, group=group, group_src=0)
     return box[0]
 
 
-def _exchange(group: "ProcessGroup", cause: str | None) -> list[str | None]:
+def from_all(group: "ProcessGroup", value: T) -> list[T]:
+    """The `value` that each rank of `group` passed. It must be picklable."""
     import torch.distributed as dist
 
-    causes: list[Any] = [None] * dist.get_world_size(group)
-    with _communicating():
-        dist.all_gather_object(causes, cause, group=group)
-    return causes
+    values: list[Any] = [None] * dist.get_world_size(group)
+    with communicating():
+        dist.all_gather_object(values, value, group=group)
+    return values
 
 
 @contextmanager
-def _communicating() -> Iterator[None]:
+def communicating() -> Iterator[None]:
+    """Say what a failure of the transport means."""
     try:
         yield
     except RuntimeError as error:

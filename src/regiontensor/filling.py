@@ -22,6 +22,7 @@ from regiontensor.trace.values import is_wrapper, sample, value_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
 
     from regiontensor.shards import Shards
 
@@ -146,7 +147,8 @@ class Filling:
             source = source.detach().clone()  # or it could be overwritten before it is read
         value = value_of(source, name)
         shape, dtype = value.layout.shape, value.layout.dtype
-        if shape != tensor.shape:
+        # Outside its mesh, a DTensor may not even know its shape.
+        if shape != tensor.shape and (local is tensor or _mesh(tensor).get_coordinate() is not None):
             hint = " Is it transposed?" if shape[::-1] == tensor.shape else ""
             raise CheckpointError(
                 f"{name!r} has shape {list(shape)}, but its destination has {list(tensor.shape)}.{hint}"
@@ -165,7 +167,7 @@ class Filling:
         if not local.is_meta:
             # A subclass's overrides would run in the worker threads.
             return local if type(local) in (torch.Tensor, nn.Parameter) else local.detach()
-        device = self._device if local is tensor else self._resolve(tensor.device_mesh.device_type)  # type: ignore[attr-defined]
+        device = self._device if local is tensor else self._resolve(_mesh(tensor).device_type)
         storage, _ = _place(local)
         if self._views[storage] == 1 and local.is_contiguous():
             return Fresh(device)
@@ -196,6 +198,11 @@ def _real_device(device: Device) -> torch.device:
     if found.type == "meta":
         raise ValueError("`device` is where meta tensors get their memory, so it cannot be the meta device.")
     return found
+
+
+def _mesh(tensor: Any) -> "DeviceMesh":
+    mesh: DeviceMesh = tensor.device_mesh
+    return mesh
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -1,35 +1,198 @@
-"""Planning a load apart from running it."""
+"""Planning a load apart from running it, and running it through `torch.distributed.checkpoint.load`."""
 
-from collections.abc import Mapping
+import io
+import os
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
 
 import torch
-from torch.distributed.checkpoint.planner import LoadPlanner
+from torch.distributed import ProcessGroup
+from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata, MetadataIndex
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
+from torch.distributed.checkpoint.storage import StorageReader
+from torch.futures import Future
 
 from regiontensor.checkpoint import fresh_outputs
-from regiontensor.filling import Filling, Target
-from regiontensor.plan.plan import Plan
+from regiontensor.dcp.delivery import Delivery, sources_of
+from regiontensor.dcp.leaves import in_checkpoint
+from regiontensor.errors import CheckpointError
+from regiontensor.exchange import load_together
+from regiontensor.filling import Device, Filling, Target
+from regiontensor.formats.checkpoint import read_checkpoint
+from regiontensor.internals import without_overrides
+from regiontensor.keys import flattened, listed
+from regiontensor.pauses import without_collection
+from regiontensor.plan.plan import Plan, Progress
+from regiontensor.trace.tensor import RegionTensor, current
 
 
 class RemapLoadPlanner(LoadPlanner):
-    """Turns the blocks of `tensors` into reads."""
+    """Turns the blocks of `tensors` into reads: for `plan`, or as the `planner` of `dcp.load`.
 
-    def __init__(self, tensors: Mapping[str, torch.Tensor], *, allow_deferred: bool = True) -> None:
-        self._tensors, self._allow_deferred = dict(tensors), allow_deferred
+    Args:
+        allow_deferred: Whether an operation may need its whole operands in memory.
+        allow_partial_load: In `dcp.load`, leave alone the entries that `tensors` lacks, rather than raise.
+        threads, buffer_size: As for `load`.
+    """
+
+    def __init__(
+        self,
+        tensors: Mapping[str, Any],
+        *,
+        allow_deferred: bool = True,
+        allow_partial_load: bool = False,
+        threads: int | None = None,
+        buffer_size: int | None = None,
+    ) -> None:
+        self._tensors, self._allow_partial_load = tensors, allow_partial_load
+        self._options: dict[str, Any] = {
+            "allow_deferred": allow_deferred,
+            "threads": threads,
+            "buffer_size": buffer_size,
+        }
 
     def plan(
         self,
         target: Target | None = None,
         *,
         strict: bool = True,
+        device: Device = "cpu",
         threads: int | None = None,
         buffer_size: int | None = None,
     ) -> Plan:
         """The plan of `load_into(target, tensors)`, or with no target that of `load(tensors)`. It reads no data."""
-        filling = None if target is None else Filling(target, self._tensors, strict)
-        return Plan(
-            filling.outputs if filling else fresh_outputs(self._tensors),
-            finish=filling.finish if filling else None,
-            allow_deferred=self._allow_deferred,
-            threads=threads,
-            buffer_size=buffer_size,
+        given = {"threads": threads, "buffer_size": buffer_size}
+        options = self._options | {option: value for option, value in given.items() if value is not None}
+        if target is None:
+            return Plan(fresh_outputs(self._tensors, device), **options)
+        filling = Filling(target, self._tensors, strict, device)
+        return Plan(filling.outputs, finish=filling.finish, **options)
+
+    def set_up_planner(
+        self, state_dict: dict[str, Any], metadata: Metadata | None = None, is_coordinator: bool = False
+    ) -> None:
+        self._state_dict, self._metadata = state_dict, metadata or Metadata({})
+        self._delivery: Delivery | None = None
+        self._run: Callable[[], object] | None = None
+
+    def create_local_plan(self) -> LoadPlan:
+        """Every mistake is found here, and `dcp.load` lets no rank write until all have come through."""
+        self._filling = filling = Filling(self._state_dict, self._tensors, strict=False)
+        self._objects = {name: (owner, key) for name, owner, key in _objects(self._state_dict)}
+        self._given = {name: owner[key] for name, owner, key in (_objects(self._tensors) if self._objects else ())}
+        wanted, entries = (
+            [name for name in self._objects if name not in self._given],
+            self._metadata.state_dict_metadata,
         )
+        stored = [name for name in wanted if isinstance(entries.get(name), BytesStorageMetadata)]
+        missing = filling.keys.missing_keys + sorted(set(wanted).difference(stored))
+        if missing and not self._allow_partial_load:
+            lines = listed("Missing", missing, filling.keys.unexpected_keys)
+            raise CheckpointError("\n".join(["Pass allow_partial_load=True to load only the keys that match.", *lines]))
+        if isinstance(reader := self._metadata.storage_data, RemapStorageReader):
+            self._run = reader.prepare(filling, self._options)
+            return LoadPlan([])
+        with without_overrides(), without_collection():
+            self._delivery = Delivery(filling.outputs, self._metadata, self._has_leaves, **self._options)
+            none = torch.Size([0])
+            objects = [
+                ReadItem(LoadItemType.BYTE_IO, index, none, index, none, none) for index in map(MetadataIndex, stored)
+            ]
+            return LoadPlan(self._delivery.items() + objects)
+
+    def _has_leaves(self) -> bool:
+        symbolic = [tensor for tensor in flattened(self._tensors).values() if isinstance(tensor, RegionTensor)]
+        return any(source.origin is None for tensor in symbolic for source in sources_of(current(tensor).blocks))
+
+    def create_global_plan(self, global_plan: list[LoadPlan]) -> list[LoadPlan]:
+        return global_plan
+
+    def finish_plan(self, central_plan: LoadPlan) -> LoadPlan:
+        for name in self._objects.keys() & self._given.keys():
+            owner, key = self._objects[name]
+            owner[key] = self._given[name]
+        if self._delivery is not None:
+            self._filling.finish({})
+            self._delivery.begin()
+        return central_plan
+
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
+        owner, key = self._objects[read_item.dest_index.fqn]
+        owner[key] = torch.load(value, weights_only=True)
+
+    def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
+        assert self._delivery is not None
+        return self._delivery.resolve(read_item)
+
+    def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
+        assert self._delivery is not None
+        self._delivery.commit(read_item, tensor)
+
+
+def _objects(state: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """The dotted key, container and own key of each entry that is no tensor, as `dcp.save` divides them."""
+    for key, entry in state.items() if isinstance(state, Mapping) else enumerate(state):
+        if _has_parts(entry):
+            yield from _objects(entry, f"{prefix}{key}.")
+        elif not isinstance(entry, torch.Tensor) and not flattened({"": entry}):
+            yield f"{prefix}{key}", state, key
+
+
+def _has_parts(entry: object) -> bool:
+    if isinstance(entry, list):
+        return any(isinstance(part, torch.Tensor) or _has_parts(part) for part in entry)
+    return isinstance(entry, Mapping)
+
+
+class RemapStorageReader(StorageReader):
+    """Has `dcp.load` run the plan of a `RemapLoadPlanner` as `load_into` would.
+
+    Args:
+        path: The checkpoint in which to find leaves made by hand. Opened tensors know their own files.
+        group, progress: As for `load_into`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        group: ProcessGroup | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self._path, self._group, self._progress = path, group, progress
+
+    def prepare(self, filling: Filling, options: dict[str, Any]) -> Callable[[], object]:
+        """What `read_data` is to run."""
+        options = options | {"leaves": in_checkpoint(None if self._path is None else read_checkpoint(self._path))}
+        if self._group is not None:
+            return partial(load_together, filling.outputs, filling.finish, self._group, self._progress, **options)
+        return partial(Plan(filling.outputs, finish=filling.finish, **options).execute, progress=self._progress)
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        self._path = checkpoint_id or self._path
+
+    def read_metadata(self) -> Metadata:  # type: ignore[override]
+        # The metadata is all that a planner sees of its reader. It never leaves this rank.
+        return Metadata({}, storage_data=self)
+
+    def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        return plans
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        if not isinstance(planner, RemapLoadPlanner) or planner._run is None:
+            raise TypeError("RemapStorageReader needs `planner=RemapLoadPlanner(tensors)`.")
+        planner._run()
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return bool(checkpoint_id)

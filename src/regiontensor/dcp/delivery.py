@@ -1,0 +1,179 @@
+"""A load whose leaves come through someone else's storage reader, in that reader's order and on its threads."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
+
+from regiontensor.dcp.leaves import ReaderChunk, in_metadata
+from regiontensor.dcp.requests import Request, Requests
+from regiontensor.errors import CheckpointError
+from regiontensor.plan.destinations import Fresh, Memory, writable_bytes
+from regiontensor.plan.plan import BUFFER_SIZE, Plan
+from regiontensor.plan.schedule import Output
+from regiontensor.regions.blocks import Block
+from regiontensor.regions.deferred import all_blocks
+from regiontensor.regions.layout import layout_of, row_major
+from regiontensor.regions.sources import Chunks, Extent, Source
+from regiontensor.regions.values import Value, whole
+from regiontensor.storage.spool import Spool
+
+_CPU = torch.device("cpu")
+_SAMPLE_LENGTH = 256
+_LARGEST_SAMPLED_CHUNK = 16 << 20
+
+
+class Delivery:
+    """Plans every output, and evaluates each part as soon as its last box has arrived.
+
+    Args:
+        has_leaves: Whether the conversion has any leaf, on this rank or on another.
+        options: For each `Plan`.
+    """
+
+    def __init__(
+        self, outputs: Iterable[Output], metadata: Metadata, has_leaves: Callable[[], bool], **options: Any
+    ) -> None:
+        self._options, self._has_leaves = options, has_leaves
+        self._budget = (options["buffer_size"] or BUFFER_SIZE) // 2
+        own, delivered, placed, stored = [], [], [], []
+        for output in outputs:
+            name, value, tensor = output
+            assert isinstance(tensor, torch.Tensor)
+            blocks = value.blocks_at(tensor.stride(), int(tensor.storage_offset()))
+            sources = sources_of(blocks)
+            if any(source.origin is None for source in sources):
+                Memory(layout_of(tensor), tensor.device, tensor).prepare()
+                delivered.append(output)
+                placed.append((name, blocks, tensor.detach()))
+            else:
+                own.append(output)
+                stored += sources
+        leaves = in_metadata(metadata)
+        Plan(delivered, leaves=leaves, **options)  # never run: it checks the leaves, and that all is written once
+        slices = _slices(metadata)
+        requests = Requests(placed, leaves, slices, self._budget)
+        self._own = Plan([*own, *requests.independent], **options)
+        self._samples = {} if delivered else dict(_samples(stored, metadata, slices))
+        self._requests = [*requests.requests, *self._samples]
+        self._staging: dict[Request, torch.Tensor] = {}
+        self._spools: dict[Request, Spool] = {}
+        self._held = 0
+        self._lock = threading.Lock()
+
+    def items(self) -> list[ReadItem]:
+        """They may be pickled on their way to the reader, so each carries its number."""
+        return [
+            ReadItem(
+                LoadItemType.TENSOR,
+                dest_index=MetadataIndex(request.chunk.name, None, number),
+                dest_offsets=torch.Size([0] * len(request.box)),
+                storage_index=request.chunk.index,
+                storage_offsets=torch.Size([side.start for side in request.box]),
+                lengths=torch.Size(request.source.shape),
+            )
+            for number, request in enumerate(self._requests)
+        ]
+
+    def begin(self) -> None:
+        """Write what needs nothing from the reader, unless samples must be compared first."""
+        if not self._samples:
+            self._own.execute()
+
+    def resolve(self, item: ReadItem) -> torch.Tensor:
+        request = self._request(item)
+        if request.place is not None:
+            return request.place
+        memory = Memory(row_major(request.source.shape, request.source.dtype), _CPU)
+        memory.prepare()
+        return self._staging.setdefault(request, memory.release())
+
+    def commit(self, item: ReadItem, tensor: torch.Tensor) -> None:
+        request = self._request(item)
+        resolved = self._staging[request] if request in self._staging else self.resolve(item)
+        self._staging.pop(request, None)
+        if tensor.data_ptr() != resolved.data_ptr():  # the reader kept the values in a tensor of its own
+            resolved.copy_(tensor)
+        if request.place is not None:
+            return
+        # Plans start threads of their own, and deferred calls set the default dtype of the whole process.
+        with self._lock:
+            if request in self._samples:
+                self._compare(request, resolved)
+            else:
+                self._arrive(request, resolved.view(-1))
+
+    def _request(self, item: ReadItem) -> Request:
+        assert item.dest_index.index is not None
+        return self._requests[item.dest_index.index]
+
+    def _arrive(self, request: Request, flat: torch.Tensor) -> None:
+        request.source.origin = flat
+        self._held += request.nbytes
+        ready = [unit for unit in request.units if all(need.source.origin is not None for need in unit.needs)]
+        Plan([output for unit in ready for output in unit.outputs], **self._options).execute()
+        done = set(ready)
+        for need in {need for unit in ready for need in unit.needs}:
+            need.units = [unit for unit in need.units if unit not in done]
+            if not need.units:
+                self._held -= 0 if self._spools.pop(need, None) else need.nbytes
+                need.source.origin = None
+        # Readers go file by file, so the other operands may be a whole checkpoint away.
+        if request.units and self._held > self._budget:
+            self._spools[request] = spool = Spool()
+            file = spool.file(repr(request.chunk.name), lambda output: output.writelines([writable_bytes(flat)]))
+            request.source.origin = Extent(file, 0)
+            self._held -= request.nbytes
+
+    def _compare(self, request: Request, found: torch.Tensor) -> None:
+        expected = Plan([("sample", self._samples.pop(request), Fresh())]).execute()["sample"]
+        same = (expected.shape, expected.dtype) == (found.shape, found.dtype)
+        if not (same and writable_bytes(expected) == writable_bytes(found)) and not self._has_leaves():
+            raise CheckpointError(
+                f"The reader has other values for {request.chunk.name!r} than the checkpoint that was opened, and "
+                "opened tensors always come from their own files. To load the reader's checkpoint, open that one or "
+                "convert leaves made by `RegionTensor.leaf`. To load the opened one, use RemapStorageReader()."
+            )
+        self.begin()
+
+
+def sources_of(blocks: Sequence[Block]) -> list[Source]:
+    return [source for block in all_blocks(blocks) for source in block.sources]
+
+
+def _slices(metadata: Metadata) -> bool:
+    """A reader that records the byte offset of each chunk, as `FileSystemReader` does, loads chunks whole."""
+    places = metadata.storage_data
+    return not (isinstance(places, dict) and hasattr(next(iter(places.values()), None), "offset"))
+
+
+def _samples(stored: list[Source], metadata: Metadata, slices: bool) -> Iterator[tuple[Request, Value]]:
+    """A few elements of the smallest tensor of each rank, as the reader has them and as the opened files do.
+
+    A reader that supplies no leaf is meant to hold the opened checkpoint. Were it another, it would be ignored.
+    """
+    smallest: dict[int, tuple[Source, ReaderChunk]] = {}
+    for source in dict.fromkeys(stored):
+        entry = metadata.state_dict_metadata.get(source.name)
+        named = source.views is None and isinstance(source.origin, Extent | Chunks)
+        if named and isinstance(entry, TensorStorageMetadata) and source.dtype != torch.float4_e2m1fn_x2:
+            for index, first in enumerate(entry.chunks):
+                if not any(first.offsets) and 0 not in first.sizes:
+                    chunk = ReaderChunk(source.name, index, first, entry.properties.dtype)
+                    best = smallest.get(len(chunk.shape))
+                    if chunk.size <= (best[1].size if best else chunk.size if slices else _LARGEST_SAMPLED_CHUNK):
+                        smallest[len(chunk.shape)] = source, chunk
+                    break
+    for source, chunk in smallest.values():
+        value = Value(row_major(source.shape, source.dtype), whole(source))
+        yield (
+            Request(chunk, tuple(map(range, _corner(chunk.shape)))),
+            value.box([0] * len(source.shape), _corner([*map(min, source.shape, (*chunk.shape, *source.shape))])),
+        )
+
+
+def _corner(shape: Sequence[int]) -> list[int]:
+    return [*[1 for _ in shape[:-1]], *[min(size, _SAMPLE_LENGTH) for size in shape[-1:]]]

@@ -1,0 +1,87 @@
+"""Finding the leaves that users made by hand, in a checkpoint or in the metadata of a storage reader."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex, TensorStorageMetadata
+
+from regiontensor.errors import CheckpointError
+from regiontensor.formats.chunks import join_chunks
+from regiontensor.keys import suggestion
+from regiontensor.regions.layout import row_major
+from regiontensor.regions.sources import Chunk, Chunks, Extent, Source, Unreadable
+from regiontensor.storage.file import File
+
+
+class ReaderChunk(File):
+    """A chunk that a storage reader holds. Reads of it can be planned, but only the reader can deliver them."""
+
+    gap = 0
+
+    def __init__(self, name: str, index: int, chunk: ChunkStorageMetadata, dtype: torch.dtype) -> None:
+        self.name, self.shape, self.dtype = name, tuple(chunk.sizes), dtype
+        self.size = torch.Size(chunk.sizes).numel() * dtype.itemsize
+        self.index = MetadataIndex(name, chunk.offsets, index)
+
+    def open(self) -> NoReturn:
+        raise AssertionError(f"{self.name!r} was not requested from its reader. This is a fault in regiontensor.")
+
+
+class Leaves(Mapping[str, Source]):
+    """Makes a source only of the entries that a rank asks for. Asking for one that is not there is an error."""
+
+    def __init__(self, entries: Mapping[str, Any], source_of: Callable[[str, Any], Source], place: str) -> None:
+        self._entries, self._source_of, self._place = entries, source_of, place
+        self._sources: dict[str, Source] = {}
+
+    def __getitem__(self, name: str) -> Source:
+        if name not in self._entries:
+            raise CheckpointError(f"The leaf {name!r} is not in {self._place}{suggestion(name, self._entries)}.")
+        if name not in self._sources:
+            self._sources[name] = self._source_of(name, self._entries[name])
+        return self._sources[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def in_metadata(metadata: Metadata) -> Leaves:
+    return Leaves(metadata.state_dict_metadata, _from_metadata, "the reader's metadata")
+
+
+def in_checkpoint(sources: Mapping[str, Source] | None) -> Leaves:
+    place = "a file: give RemapStorageReader the path of a checkpoint" if sources is None else "the reader's checkpoint"
+    return Leaves(sources or {}, _from_checkpoint, place)
+
+
+def _from_metadata(name: str, entry: object) -> Source:
+    if not isinstance(entry, TensorStorageMetadata):
+        raise CheckpointError(f"The leaf {name!r} is not a tensor in the reader's metadata.")
+    shape, dtype, chunks = tuple(entry.size), entry.properties.dtype, []
+    if 0 not in shape and sum(tuple(chunk.sizes) == shape for chunk in entry.chunks) > 1:
+        raise CheckpointError(
+            f"The reader found {name!r} in several files, and would take any of them. "
+            "Remove the stale ones, or use RemapStorageReader, which follows the index."
+        )
+    for index, chunk in enumerate(entry.chunks):
+        file = ReaderChunk(name, index, chunk, dtype)
+        chunks.append(Chunk(tuple(chunk.offsets), file.shape, row_major(file.shape, dtype).strides, Extent(file, 0)))
+    return join_chunks("the reader's checkpoint", name, shape, dtype, chunks)
+
+
+def _from_checkpoint(name: str, source: Source) -> Source:
+    if source.views is None:
+        return source
+    shape, strides, offset, dtype, conjugate, negative = source.views[name]
+    if conjugate or negative or not isinstance(source.origin, Extent):
+        reason = f"{name!r} is stored as a conjugate or negative view. Take it from `open_checkpoint`, not as a leaf."
+        return Source(name, shape, dtype, Unreadable(reason))
+    extent = Extent(source.origin.file, source.origin.position + offset * dtype.itemsize)
+    return Source(name, shape, dtype, Chunks((Chunk((0,) * len(shape), shape, strides, extent),)))

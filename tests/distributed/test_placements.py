@@ -1,0 +1,258 @@
+"""Every placement, through every entry point, against `distribute_tensor` of the eager result."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from entry_points import ALONE, TOGETHER, convert, load, originals
+from stored import assert_same, numbered
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
+
+import regiontensor as rt
+from regiontensor.shards import selections
+from regiontensor.trace.tensor import new
+from regiontensor.trace.values import value_of
+
+ENTRIES = ALONE + TOGETHER
+
+
+@functools.cache
+def mesh_of(*shape):
+    return init_device_mesh("cpu", shape, mesh_dim_names=("outer", "inner")[-len(shape) :])
+
+
+@functools.cache
+def partial_mesh():
+    return DeviceMesh("cpu", list(range(1, dist.get_world_size()))[-2:])
+
+
+def layouts():
+    size = dist.get_world_size()
+    strided = _StridedShard(0, split_factor=2)
+    lines = [Replicate(), Shard(0), Shard(1), Shard(2), strided, _StridedShard(1, split_factor=3)]
+    yield from ((mesh_of(size), [placement]) for placement in lines)
+    yield from ((partial_mesh(), [placement]) for placement in lines[:3])
+    grids = [*itertools.product(lines[:3], repeat=2), (strided, Shard(0)), (Shard(0), strided)]
+    yield from ((mesh_of(size // 2, 2), placements) for placements in grids)
+
+
+@functools.cache
+def distributed():
+    return {
+        f"{name}/{number}": distribute_tensor(tensor.contiguous(), mesh, placements, src_data_rank=None)
+        for number, (mesh, placements) in enumerate(layouts())
+        for name, tensor in convert(originals()).items()
+        if all(getattr(placement, "dim", -1) < tensor.ndim for placement in placements)
+    }
+
+
+def blank(tensor):
+    local = torch.full_like(tensor.to_local(), -7)
+    return DTensor.from_local(local, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())
+
+
+def locals_of(tensors):
+    return {name: tensor.to_local() for name, tensor in tensors.items()}
+
+
+def fill_every_layout(entry, checkpoint):
+    expected = distributed()
+    target = {name: blank(tensor) for name, tensor in expected.items()}
+
+    def repeated(tensors):
+        converted = convert(tensors)
+        return {name: converted[name.partition("/")[0]] for name in expected}
+
+    load(entry, target, checkpoint, repeated)
+    inside = [name for name in expected if expected[name].device_mesh.get_coordinate() is not None]
+    assert_same(*[locals_of({name: side[name] for name in inside}) for side in (target, expected)])
+    return len(inside)
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_every_placement(world, checkpoint, entry):
+    counts = world.run(fill_every_layout, entry, checkpoint)
+    assert 200 < counts[0] < counts[-1]
+
+
+def fill_without_communication(checkpoint):
+    distributed()
+    if dist.get_rank() == 1:  # a collective call would wait for the others
+        fill_every_layout("load_into", checkpoint)
+
+
+def test_one_rank_loads_while_the_others_do_not(four, checkpoint):
+    four.run(fill_without_communication, checkpoint)
+
+
+class Network(nn.Module):
+    """Its sizes divide unevenly over four ranks, and its head is tied."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(5, 8), nn.Linear(8, 5, bias=False)
+        self.up, self.down = nn.Linear(8, 16, bias=False), nn.Linear(16, 8, bias=False)
+        self.experts = nn.ParameterDict({"weight": torch.empty(6, 6, 4)})
+        self.shift = nn.Parameter(torch.empty(1, 8))
+        self.register_buffer("gain", torch.empty(()))
+        self.head.weight = self.embed.weight
+
+    def forward(self, tokens):
+        return self.head(self.down(self.up(self.embed(tokens)).relu()) * self.gain + self.shift)
+
+
+def for_network(t):
+    fused = torch.cat([t["gate"], t["up"]])
+    return {
+        "embed.weight": t["up"][:5] * 2,
+        "up.weight": fused,
+        "down.weight": fused.t(),
+        "experts.weight": convert(t)["experts"],
+        "shift": t["a"][1:],
+        "gain": t["scalar"],
+    }
+
+
+def shard_experts(_, module, mesh):
+    for name, weight in module.named_parameters():
+        module[name] = nn.Parameter(distribute_tensor(weight, mesh, [Shard(0)]))
+
+
+def parallelise(model, style):
+    size = dist.get_world_size()
+    line, grid = mesh_of(size), mesh_of(size // 2, 2)
+    if "tp" in style:
+        inner = line if style == "tp" else grid["inner"]
+        parallelize_module(model, inner, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+        distribute_module(model.experts, inner, shard_experts)
+    if style != "tp":
+        fully_shard(model, mesh={"fsdp": line, "hsdp": grid, "fsdp over tp": grid["outer"]}[style])
+    return model
+
+
+def fill_network(style, entry, checkpoint):
+    reference = Network()
+    reference.load_state_dict(for_network(originals()), strict=False)
+    with torch.device("meta"):
+        model = Network()
+    parallelise(model, style)
+    if not entry.startswith("load_into"):
+        model.to_empty(device="cpu")
+        model.head.weight = model.embed.weight
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    tokens = torch.tensor([[0, 4, 2]])
+    for _ in range(2):  # the second load finds FSDP's parameters gathered
+        load(entry, model, checkpoint, for_network)
+        assert model.head.weight is model.embed.weight
+        found = {name: t.full_tensor() if isinstance(t, DTensor) else t for name, t in model.state_dict().items()}
+        assert_same(found, reference.state_dict())
+        torch.testing.assert_close(model(tokens), reference(tokens))
+    model(tokens).sum().backward()
+    optimizer.step()
+    assert not torch.equal(model.state_dict()["up.weight"].full_tensor(), reference.up.weight)
+
+
+@pytest.mark.parametrize("style", ["fsdp", "hsdp", "tp", "fsdp over tp"])
+@pytest.mark.parametrize("entry", ["load_into", "load_into group", "remap", "hf threaded", "dcp"])
+def test_a_sharded_model_computes_and_trains(world, checkpoint, style, entry):
+    world.run(fill_network, style, entry, checkpoint)
+
+
+def fill_stage(entry, checkpoint):
+    mesh, expected = mesh_of(dist.get_world_size() // 2, 2), convert(originals())
+    names = list(expected)[:8][mesh["inner"].get_local_rank() :: 2]
+    expected = {name: distribute_tensor(expected[name].contiguous(), mesh["outer"], [Shard(0)]) for name in names}
+    target = {name: blank(tensor) for name, tensor in expected.items()}
+    load(entry, target, checkpoint, convert, **{"strict": False} if "load_into" in entry else {})
+    assert_same(locals_of(target), locals_of(expected))
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_pipeline_stages_hold_only_some_keys(world, checkpoint, entry):
+    world.run(fill_stage, entry, checkpoint)
+
+
+def fill_outside_the_mesh():
+    model = nn.ParameterDict({"w": distribute_tensor(torch.empty(5, 2, device="meta"), partial_mesh(), [Shard(0)])})
+    rt.load_into(model, {"w": numbered(5, 2)})
+    return model["w"].to_local().tolist()
+
+
+def test_a_meta_parameter_outside_its_mesh(four):
+    assert four.run(fill_outside_the_mesh) == [[], [], [[0, 1], [2, 3], [4, 5]], [[6, 7], [8, 9]]]
+
+
+def save_fused(directory):
+    fused = {"gate_up": distribute_tensor(numbered(12, 5), mesh_of(4), [Shard(0)])}
+    dcp.save(fused, checkpoint_id=directory / "dcp")
+    dcp.save(fused, storage_writer=dcp.HuggingFaceStorageWriter(str(directory / "hf"), save_distributed=True))
+
+
+def load_fused(entry, directory):
+    def regroup(tensors):
+        gate, up = tensors["gate_up"].chunk(2)
+        return {"gate": gate, "up": up, "by_rank": tensors["gate_up"].view(2, 2, 3, 5).transpose(0, 1).reshape(12, 5)}
+
+    eager = regroup({"gate_up": numbered(12, 5)})
+    expected = {name: distribute_tensor(tensor, mesh_of(2), [Shard(0)]) for name, tensor in eager.items()}
+    target = {name: blank(tensor) for name, tensor in expected.items()}
+    load(entry, target, directory, regroup)
+    assert_same(locals_of(target), locals_of(expected))
+
+
+def test_gate_and_up_saved_on_four_ranks_load_on_two(four, two, tmp_path):
+    four.run(save_fused, tmp_path)
+    for entry in ENTRIES:
+        two.run(load_fused, entry, tmp_path)
+
+
+def fill_mistaken(mistake, entry, checkpoint):
+    mesh = mesh_of(dist.get_world_size())
+    if mistake == "partial":
+        wrong = DTensor.from_local(torch.zeros(5, 7), mesh, [Partial()])
+    else:
+        wrong = DTensor.from_local(torch.zeros(2 + dist.get_rank(), 7), mesh, [Shard(0)], shape=(5, 7), stride=(7, 1))
+    target = {"one": torch.zeros(1, 3), "five": wrong}
+    try:
+        load(entry, target, checkpoint, lambda tensors: {name: tensors[name] for name in target})
+    finally:
+        assert not target["one"].any()
+
+
+@pytest.mark.parametrize("entry", ["load_into", "load_into group", "remap", "hf"])
+@pytest.mark.parametrize(("mistake", "words"), [("partial", "placed as Partial"), ("size", "should hold")])
+def test_a_placement_that_cannot_be_filled_is_refused(two, checkpoint, entry, mistake, words):
+    for error in two.errors(fill_mistaken, mistake, entry, checkpoint):
+        assert words in error and "AssertionError" not in error
+
+
+def rows_held(rows, placements, mesh_shape, coordinate):
+    value = value_of(numbered(rows))
+    found = selections((rows,), placements, mesh_shape, coordinate, range(len(mesh_shape)))
+    return [new(selection.of(value)).materialize().tolist() for selection in found]
+
+
+def padded_chunk(tensor, count, index):
+    return [*tensor.chunk(count), *[tensor[:0]] * count][index]
+
+
+@pytest.mark.parametrize("mesh_shape", [(2, 2), (4, 2), (2, 4), (3, 3)])
+def test_uneven_strided_shards_mean_what_fsdp_or_distribute_tensor_means(mesh_shape):
+    outer, inner = mesh_shape
+    strided = _StridedShard(0, split_factor=inner)
+    for rows, (i, j) in itertools.product(range(1, 30), itertools.product(range(outer), range(inner))):
+        fsdp = padded_chunk(padded_chunk(numbered(rows), inner, j), outer, i).tolist()
+        in_order = padded_chunk(
+            strided._split_tensor(numbered(rows), outer, with_padding=False)[0][i], inner, j
+        ).tolist()
+        assert rows_held(rows, [strided, Shard(0)], mesh_shape, (i, j)) == [fsdp, in_order]
+        if len(fsdp) == len(in_order) and fsdp != in_order:
+            print("AMBIGUOUS", mesh_shape, rows, i, j, fsdp, in_order)
