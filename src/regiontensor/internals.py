@@ -1,8 +1,9 @@
 """Every private name of torch that this package leans on."""
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -127,12 +128,16 @@ def run_load_hooks(module: torch.nn.Module, keys: object) -> None:
         hook(module, keys)
 
 
-def use_one_torch_thread() -> None:
+@contextlib.contextmanager
+def one_torch_thread() -> Iterator[None]:
     """Stop torch from starting a team for each operation of this thread. `torch.set_num_threads` would reach all."""
-    torch.get_num_threads()  # torch sets a thread's limit on first use, which would undo ours
-    limit = getattr(_torch_library(), "omp_set_num_threads", None)
-    if limit is not None:
-        limit(1)
+    before = torch.get_num_threads()  # this also has torch set the thread's limit now, rather than over ours
+    limit = getattr(_torch_library(), "omp_set_num_threads", int)
+    limit(1)
+    try:
+        yield
+    finally:
+        limit(before)
 
 
 @functools.cache

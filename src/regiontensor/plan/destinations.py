@@ -1,7 +1,7 @@
 """Where a plan puts its results."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,9 +10,9 @@ import torch
 from regiontensor.algebra.nest import CACHE_SIZE, Nest
 from regiontensor.regions.layout import Layout, footprint, is_writable, layout_of, reach, without_repeats
 from regiontensor.storage.output import OutputFile
-from regiontensor.storage.system import advise_huge_pages
+from regiontensor.storage.system import advise_huge_pages, back_with_huge_pages
 
-_HUGE_PAGE = 2 << 20
+_WORTH_ADVICE = 64 << 10
 _WRITABLE = 0x200
 _memory_view: Callable[[int, int, int], memoryview]
 _memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
@@ -87,15 +87,27 @@ class Memory:
             tensor = torch.empty(end // dtype.itemsize, dtype=dtype, device=self.device).as_strided(*layout[:3])
         else:
             tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
-        lead = offset * dtype.itemsize
-        self.tensor, self.address = tensor, tensor.data_ptr() - lead
-        if end - lead >= _HUGE_PAGE and self.device.type == "cpu":
-            advise_huge_pages(self.address + lead, end - lead)
+        self.tensor, self.address = tensor, tensor.data_ptr() - offset * dtype.itemsize
 
     def release(self) -> torch.Tensor:
         tensor = self.tensor
         del self.tensor, self.address
         return tensor
+
+
+def prepare(memories: Collection[Memory]) -> None:
+    """Check those that were given, and allocate the others."""
+    for memory in memories:
+        memory.prepare()
+    new = []
+    for memory in memories:
+        if memory.room.end >= _WORTH_ADVICE and memory.device.type == "cpu":
+            start = memory.tensor.data_ptr()
+            if memory.given is None:
+                new.append((start, memory.address + memory.room.end - start))
+            else:
+                advise_huge_pages(start, memory.address + memory.room.end - start)
+    back_with_huge_pages(new)
 
 
 def writable_bytes(tensor: torch.Tensor) -> memoryview:

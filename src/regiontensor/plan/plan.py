@@ -13,7 +13,8 @@ from regiontensor.algebra.nest import coalesce, select
 from regiontensor.errors import UnsupportedRegionOp
 from regiontensor.internals import without_overrides
 from regiontensor.pauses import without_collection
-from regiontensor.plan.pool import run_jobs
+from regiontensor.plan.destinations import prepare
+from regiontensor.plan.pool import Pool
 from regiontensor.plan.schedule import Output, Schedule, Stage
 from regiontensor.plan.tasks import Transfer
 from regiontensor.regions.deferred import Call
@@ -146,7 +147,7 @@ class Plan:
         schedule = self._schedule
         for absent in schedule.locator.absent:
             absent.open()
-        total = progress and sum(job.nbytes for stage in schedule.stages for job in stage.jobs)
+        total = progress and sum(job.nbytes for stage in schedule.stages if not stage.call for job in stage.jobs)
         done = 0
 
         def finished(nbytes: int) -> None:
@@ -158,16 +159,15 @@ class Plan:
         memories = schedule.memories
         with without_overrides(), without_collection():
             try:
-                for memory in memories.values():
-                    memory.prepare()
-                for stage in schedule.stages:
-                    for memory in stage.arguments:
-                        memory.prepare()
-                    run_jobs(stage.jobs, results, finished if progress else None, self._threads, self._buffer_size)
-                    if stage.call:
-                        results[stage.call] = _run_call(stage.call, stage)
-                    for call in stage.frees:
-                        del results[call]
+                prepare(memories.values())
+                with Pool(results, self._threads, self._buffer_size) as pool:
+                    for stage in schedule.stages:
+                        prepare(stage.arguments)
+                        pool.run(stage.jobs, finished if progress and not stage.call else None)
+                        if stage.call:
+                            results[stage.call] = _run_call(stage.call, stage)
+                        for call in stage.frees:
+                            del results[call]
                 loaded = {name: memories[name].tensor for name in schedule.names if name in memories}
             finally:
                 torch.autograd.graph.increment_version([m.given for m in memories.values() if m.given is not None])

@@ -2,65 +2,77 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
 
 import torch
 
-from regiontensor.internals import use_one_torch_thread
+from regiontensor.internals import one_torch_thread
 from regiontensor.plan.windows import DeviceRange
 from regiontensor.plan.worker import Job, Worker
 from regiontensor.regions.deferred import Call
-from regiontensor.storage.system import core_count
+from regiontensor.storage.system import core_count, reuse_temporaries
 
 _WORTH_THREADS = 2 << 20
 _SAMPLES = 8
 _DEVICE_THREADS = 4
+_MOST_THREADS = 1024
+"""Threads start only as they are needed."""
 
 
-def run_jobs(
-    jobs: Sequence[Job],
-    results: Mapping[Call, list[torch.Tensor]],
-    finished: Callable[[int], None] | None,
-    threads: int | None,
-    buffer_size: int,
-) -> None:
-    """Returns, or raises the first failure, only when no thread is writing any more."""
-    scratch = max([task.scratch for job in jobs for task in job.tasks], default=0)
-    staging = max([job.nbytes for job in jobs if job.destination], default=0)
-    devices = {job.destination.memory.device for job in jobs if isinstance(job.destination, DeviceRange)}
-    gpus = [device for device in devices if device.type == "cuda"]
-    for device in gpus:
-        # Our streams must not overtake work that is queued on the destinations.
-        torch.cuda.synchronize(device)
-    threads = threads or max(_useful_threads(jobs), _DEVICE_THREADS if gpus else 1)
-    threads = min(threads, len(jobs), max(buffer_size // max(scratch + staging, 1), 1))
-    remaining, lock, stopped = iter(jobs), threading.Lock(), threading.Event()
+class Pool(ExitStack):
+    """The threads and buffers of one run of a plan. `results` holds those of the deferred calls that jobs read."""
 
-    def work() -> None:
-        worker = Worker(results, scratch, staging, bool(gpus))
-        try:
-            with torch.inference_mode():
-                while not stopped.is_set():
-                    with lock:
-                        job = next(remaining, None)
-                    if job is None:
-                        return
-                    worker.run(job)
-                    if finished is not None:
+    def __init__(self, results: Mapping[Call, list[torch.Tensor]], threads: int | None, buffer_size: int) -> None:
+        super().__init__()
+        self._results, self._threads, self._buffer_size = results, threads, buffer_size
+        self._workers: list[Worker] = []
+        self._executor = self.enter_context(ThreadPoolExecutor(threads or _MOST_THREADS, "regiontensor"))
+        reuse_temporaries()
+
+    def run(self, jobs: Sequence[Job], finished: Callable[[int], None] | None) -> None:
+        """Returns, or raises the first failure, only when no thread is writing any more."""
+        if not jobs:
+            return
+        scratch = max([task.scratch for job in jobs for task in job.tasks])
+        staging = max([job.nbytes for job in jobs if job.destination], default=0)
+        devices = {job.destination.memory.device for job in jobs if isinstance(job.destination, DeviceRange)}
+        gpus = [device for device in devices if device.type == "cuda"]
+        for device in gpus:
+            # Our streams must not overtake work that is queued on the destinations.
+            torch.cuda.synchronize(device)
+        threads = self._threads or max(_useful_threads(jobs), _DEVICE_THREADS if gpus else 1)
+        threads = min(threads, len(jobs), max(self._buffer_size // max(scratch + staging, 1), 1))
+        self._workers += [Worker(self._results) for _ in range(threads - len(self._workers))]
+        del self._workers[max(threads, core_count()) :]
+        remaining, lock, stopped = iter(jobs), threading.Lock(), threading.Event()
+
+        def work(worker: Worker) -> None:
+            try:
+                worker.reserve(scratch, staging, bool(gpus))
+                with torch.inference_mode(), torch.autocast("cpu", enabled=False), one_torch_thread():
+                    while not stopped.is_set():
                         with lock:
-                            finished(job.nbytes)
-        except BaseException:
-            stopped.set()
-            raise
+                            job = next(remaining, None)
+                        if job is None:
+                            return
+                        worker.run(job)
+                        if finished is not None:
+                            with lock:
+                                finished(job.nbytes)
+            finally:
+                stopped.set()
 
-    if threads <= 1:
-        return work()
-    with ThreadPoolExecutor(threads, "regiontensor", use_one_torch_thread) as pool:
+        others = []
         try:
-            for future in [pool.submit(work) for _ in range(threads)]:
-                future.result()
+            for worker in self._workers[1:threads]:
+                others.append(self._executor.submit(work, worker))
+            work(self._workers[0])
         finally:
             stopped.set()
+            wait(others)
+        for other in others:
+            other.result()
 
 
 def _useful_threads(jobs: Sequence[Job]) -> int:

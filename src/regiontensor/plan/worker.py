@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
-from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
@@ -37,7 +36,7 @@ class _Buffer:
     """Memory that is reused, since its first touch costs more than a copy."""
 
     def __init__(self, size: int, pinned: bool = False) -> None:
-        self.size = -(-size // 64) * 64
+        self.size, self.pinned = -(-size // 64) * 64, pinned
         self.tensor = torch.empty(self.size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
         self.bytes = writable_bytes(self.tensor)
         self._views: dict[torch.dtype, torch.Tensor] = {}
@@ -50,18 +49,16 @@ class _Buffer:
 
 
 class Worker:
-    def __init__(self, results: Mapping[Call, list[torch.Tensor]], scratch: int, staging: int, pinned: bool) -> None:
+    def __init__(self, results: Mapping[Call, list[torch.Tensor]]) -> None:
         self._results = results
-        self._sizes, self._pinned = (scratch, staging), pinned
+        self._scratch = self._staging = _Buffer(0)
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
-    @cached_property
-    def _scratch(self) -> _Buffer:
-        return _Buffer(self._sizes[0])
-
-    @cached_property
-    def _staging(self) -> _Buffer:
-        return _Buffer(self._sizes[1], self._pinned)
+    def reserve(self, scratch: int, staging: int, pinned: bool) -> None:
+        if scratch > self._scratch.size:
+            self._scratch = _Buffer(scratch)
+        if staging > self._staging.size or pinned > self._staging.pinned:
+            self._staging = _Buffer(staging, pinned)
 
     def run(self, job: Job) -> None:
         destination = job.destination
@@ -82,6 +79,7 @@ class Worker:
     def _read(self, transfers: list[Transfer]) -> None:
         current: object = self
         whole = memoryview(b"")
+        held = []  # the bytes do not keep their tensor alive, and an interrupted plan lets go of it
         for file, group in groupby(transfers, _FILE):
             with file.open() as reader:
                 for _, position, length, repeats, targets in group:
@@ -90,6 +88,7 @@ class Worker:
                         if memory is not current:
                             current = memory
                             if isinstance(memory, Memory):
+                                held.append(memory.tensor)
                                 whole = memory.bytes
                             else:
                                 whole = (self._scratch if memory is SCRATCH else self._staging).bytes

@@ -19,7 +19,6 @@ from regiontensor.storage.ranges import Bytes, gather_range, merge, scatter
 _FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 _DIRECT_SIZE = 2**20
 """Uncached reads of this size or more bypass the page cache."""
-_HUGE_PAGE = 2**21
 _LONG_RUN = 2**15
 """From this length on, one system call for each run costs less than mapping its pages."""
 _FEW_RUNS = 16
@@ -132,9 +131,9 @@ class LocalReader(Reader):
         """Direct reads move whole pages to aligned memory, which tensors in a file do not line up with."""
         if not hasattr(_thread, "aligned"):
             # One huge page is one segment for the disk to fill, where ordinary pages would be 512.
-            memory = np.frombuffer(mmap.mmap(-1, 2 * _HUGE_PAGE, mmap.MAP_PRIVATE), np.uint8)
-            _thread.aligned = memory[-memory.ctypes.data % _HUGE_PAGE :][:_HUGE_PAGE]
-            system.advise_huge_pages(_thread.aligned.ctypes.data, _HUGE_PAGE)
+            memory = np.frombuffer(mmap.mmap(-1, 2 * system.HUGE_PAGE, mmap.MAP_PRIVATE), np.uint8)
+            _thread.aligned = memory[-memory.ctypes.data % system.HUGE_PAGE :][:system.HUGE_PAGE]
+            system.advise_huge_pages(_thread.aligned.ctypes.data, system.HUGE_PAGE)
         while position < stop:
             skipped = position % system.PAGE
             pages = -(-(stop - position + skipped) // system.PAGE)

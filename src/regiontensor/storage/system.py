@@ -19,6 +19,9 @@ PAGE = mmap.PAGESIZE
 VECTOR_LIMIT = 1024
 """The most buffers that one system call takes (IOV_MAX)."""
 
+HUGE_PAGE = 2 << 20
+
+_COLLAPSE = 25  # MADV_COLLAPSE, which kernels before 6.1 refuse
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
@@ -39,8 +42,35 @@ def _libc() -> ctypes.CDLL:
 def advise_huge_pages(address: int, length: int) -> None:
     """Ask for huge pages within fresh memory, since faulting it in 4 KB at a time costs more than filling it."""
     start, stop = -(-address // PAGE) * PAGE, (address + length) // PAGE * PAGE
-    if LINUX and start < stop:
+    if LINUX and stop - start >= HUGE_PAGE:
         _libc().madvise(start, stop - start, mmap.MADV_HUGEPAGE)
+
+
+def back_with_huge_pages(allocations: list[tuple[int, int]]) -> None:
+    """`advise_huge_pages` for new allocations, each an address and a length, and also where they meet.
+
+    The allocator's records between them have small pages already, which keep a huge page from each such place.
+    """
+    if not LINUX:
+        return
+    runs: list[list[int]] = []
+    end = -PAGE * 2
+    for address, length in sorted(allocations):
+        if address - end >= PAGE * 2:
+            runs.append([address, address])
+        end = address + length
+        runs[-1][-1:] = address, end
+    for start, *joints, stop in runs:
+        advise_huge_pages(start, stop - start)
+        for page in {joint - joint % HUGE_PAGE for joint in joints}:
+            if start <= page and page + HUGE_PAGE <= stop:
+                _libc().madvise(page, HUGE_PAGE, _COLLAPSE)
+
+
+@cache
+def reuse_temporaries() -> None:
+    """glibc hands blocks of a megabyte back to the kernel when they are freed, until it has seen a larger one go."""
+    np.empty(8 << 20, np.uint8)
 
 
 def core_count() -> int:
