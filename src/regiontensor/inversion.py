@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
+from itertools import chain
 from math import prod
 from typing import NamedTuple
 
@@ -88,7 +89,7 @@ def _copies_by_source(tensors: Mapping[str, torch.Tensor]) -> dict[Source, list[
     by_name: dict[str, Source] = {}
     for name, tensor in tensors.items():
         blocks = current(tensor).blocks if isinstance(tensor, RegionTensor) else []
-        for block in [plain for block in blocks for plain in without_tables(block)]:
+        for block in chain.from_iterable(map(without_tables, blocks)):
             if route := _route(name, block):
                 source = _one_for_each_name(block.sources[0], by_name)
                 copies.setdefault(source, []).extend([_Copy(nest, route) for nest in _exchanged(block.nest)])

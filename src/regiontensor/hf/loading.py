@@ -2,19 +2,22 @@
 
 import copy
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers.initialization import meta_device_safe_creation_ops
 
 from regiontensor.checkpoint import load
 from regiontensor.errors import CheckpointError
 from regiontensor.hf.hooks import symbolic_conversion
 from regiontensor.hf.quantized import ask_to_dequantize, check_scaled, spread_ragged_scales
 from regiontensor.hf.repository import Repository, open_repository
+from regiontensor.keys import listed
 from regiontensor.pauses import without_collection
 from regiontensor.plan.plan import Progress
 from regiontensor.trace.tensor import RegionTensor
@@ -27,7 +30,6 @@ _REFUSED = {
         ("gguf_file", "state_dict", "output_loading_info", "adapter_kwargs"), "Use transformers' own from_pretrained."
     ),
 }
-_LISTED = 8
 
 
 class TracedStateDict(dict[str, torch.Tensor]):
@@ -116,25 +118,23 @@ def _symbolic_model(
     dtype = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
     allow_mismatched = options.pop("ignore_mismatched_sizes", False)
     generation_config = options.pop("generation_config", None)
-    trusted = options.pop("trust_remote_code", False)
     on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     with on_cpu, open_repository(path, options) as repository:
-        name = (repository.url and "The checkpoint at this URL") or repository.name
-        cls, config, unused = _configured(cls, repository, trusted, options)
-        overrides = {key: options[key] for key in options.keys() - unused.keys()} if _is_model(cls) else {}
-        quantization = ask_to_dequantize(config, name)
+        model_class, config, unused = _configured(cls, repository, options)
+        # What overrides the config overrides the generation config too, but an auto class does not pass it on.
+        overrides = {key: options[key] for key in options.keys() - unused.keys()} if model_class is cls else {}
+        quantization = ask_to_dequantize(config, repository.title)
         tensors, stored_dtype = repository.weights(config)
         spread_ragged_scales(tensors, quantization)
         generation_config = generation_config or repository.generation_config(overrides)
         model: PreTrainedModel
         with symbolic_conversion():
-            model, report = cls.from_pretrained(
+            model, report = model_class.from_pretrained(
                 None,
                 config=config,
                 state_dict=tensors,
                 dtype=(config.dtype or stored_dtype) if dtype == "auto" else dtype,
                 generation_config=generation_config,
-                trust_remote_code=False,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
                 **unused,
@@ -145,21 +145,11 @@ def _symbolic_model(
                 None, False, None, repository.name, trust_remote_code=False, **repository.hub, **overrides
             )
     check_scaled(model.named_parameters())
-    if report["mismatched_keys"] and not allow_mismatched:
-        key, found, wanted = min(report["mismatched_keys"])
-        raise CheckpointError(
-            f"{name} gives {key!r} the shape {list(found)}, but {type(model).__name__} needs {list(wanted)}. "
-            "Check the config, or pass ignore_mismatched_sizes=True to initialise such weights."
-        )
-    if report["missing_keys"] and not allow_missing:
-        raise CheckpointError(
-            f"{name} lacks weights of {type(model).__name__}: {listed(report['missing_keys'])}. "
-            "Check the class, or pass allow_missing=True to initialise them."
-        )
-    model.config.name_or_path = "" if repository.url else repository.name  # a URL can hold credentials
+    _check_report(report, repository.title, model_class.__name__, allow_missing, allow_mismatched)
+    model.config.name_or_path = repository.title
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and module.config is model.config:
-            module.name_or_path = model.config.name_or_path
+            module.name_or_path = repository.title
     return model
 
 
@@ -172,32 +162,50 @@ def _take_refused(options: dict[str, Any]) -> None:
         raise TypeError("regiontensor.hf only dequantises. To quantise, use transformers' own from_pretrained.")
 
 
-def _is_model(cls: type[Any]) -> bool:
-    return issubclass(cls, PreTrainedModel)
-
-
 def _configured(
-    cls: type[Any], repository: Repository, trusted: bool, options: dict[str, Any]
+    cls: type[Any], repository: Repository, options: dict[str, Any]
 ) -> tuple[type[Any], PreTrainedConfig, dict[str, Any]]:
-    """The class to call, a config of our own, and the options that the config did not use."""
+    """The model's class, a config of our own, and the options that the config did not use."""
+    is_auto = not issubclass(cls, PreTrainedModel)
+    code = {"trust_remote_code": options.pop("trust_remote_code", False)}
+    code["code_revision"] = options.pop("code_revision", None)
     config, unused = options.pop("config", None), options
     if isinstance(config, PreTrainedConfig):
         config = copy.deepcopy(config)
     else:
-        reader, trust = (cls.config_class, {}) if _is_model(cls) else (AutoConfig, {"trust_remote_code": trusted})
-        config, unused = reader.from_pretrained(
-            config or repository.name, return_unused_kwargs=True, **trust, **repository.hub, **options
-        )
+        read = partial(AutoConfig.from_pretrained, **code) if is_auto else cls.config_class.from_pretrained
+        config, unused = read(config or repository.name, return_unused_kwargs=True, **repository.hub, **options)
         unused = {key: value for key, value in unused.items() if key in options}
-    if trusted and not _is_model(cls) and cls.__name__ in getattr(config, "auto_map", ()):
-        # Given no path, an auto class could not find the repository's own code.
-        revision = unused.pop("code_revision", None) or repository.hub["revision"]
-        config.name_or_path = repository.name
-        with torch.device("meta"):
-            cls = type(cls.from_config(copy.deepcopy(config), trust_remote_code=True, code_revision=revision))
-    return cls, config, unused
+    if not is_auto:
+        return cls, config, unused
+    # An auto class needs a path in `from_pretrained`, and tells its choice only by making one.
+    config.name_or_path = repository.name
+    if code["trust_remote_code"] and cls.__name__ in getattr(config, "auto_map", ()):
+        own = "--" not in config.auto_map[cls.__name__]
+        code["code_revision"] = code["code_revision"] or (repository.hub["revision"] if own else None)
+    else:
+        del code["code_revision"]
+    with torch.device("meta"), meta_device_safe_creation_ops():
+        chosen = cls.from_config(copy.deepcopy(config), **code)
+    if type(chosen.config) is not type(config):  # the language model of a multimodal checkpoint
+        config = config.get_text_config()
+        if settings := getattr(chosen.config, "quantization_config", None):
+            config.quantization_config = settings
+    return type(chosen), config, unused
 
 
-def listed(names: Collection[str]) -> str:
-    rest = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
-    return ", ".join(map(repr, sorted(names)[:_LISTED])) + rest
+def _check_report(
+    report: Mapping[str, Any], checkpoint: str, model: str, allow_missing: bool, allow_mismatched: bool
+) -> None:
+    if report["mismatched_keys"] and not allow_mismatched:
+        key, found, wanted = min(report["mismatched_keys"])
+        raise CheckpointError(
+            f"{checkpoint} gives {key!r} the shape {list(found)}, but {model} needs {list(wanted)}. "
+            "Check the config, or pass ignore_mismatched_sizes=True to initialise such weights."
+        )
+    if report["missing_keys"] and not allow_missing:
+        lines = [
+            f"{checkpoint} lacks weights of {model}. Check the class, or pass allow_missing=True to initialise them.",
+            *listed("Missing", sorted(report["missing_keys"]), report["unexpected_keys"]),
+        ]
+        raise CheckpointError("\n".join(lines))

@@ -44,6 +44,15 @@ class Repository(NamedTuple):
     url: str | None = None
     """If the weights stay behind a URL, `name` is a directory with copies of the configs."""
 
+    @property
+    def title(self) -> str:
+        """For messages and configs, so free of credentials."""
+        if self.url is None:
+            return self.name
+        from regiontensor.storage.remote import public_name
+
+        return public_name(self.url)
+
     def find(self, file: str) -> str | None:
         return cached_file(self.name, file, _raise_exceptions_for_missing_entries=False, **self.hub)
 
@@ -55,16 +64,12 @@ class Repository(NamedTuple):
     def weights(self, config: PreTrainedConfig) -> Weights:
         if self.find(ADAPTER_CONFIG_NAME):
             raise CheckpointError(
-                f"{self.name} holds a PEFT adapter, which would be left out. Load the base model, then the adapter."
+                f"{self.title} holds a PEFT adapter, which would be left out. Load the base model, then the adapter."
             )
-        weights = self._open_url(self.url) if self.url else self._open(config)
+        weights = _opened(self.url) if self.url else self._open(config)
         for file in filter(None, map(self.find, type(config).extra_files)):
             weights.tensors.update(open_checkpoint(file))
         return weights
-
-    def _open_url(self, url: str) -> Weights:
-        tensors = open_checkpoint(url)
-        return Weights(tensors, _first_dtype(tensors))
 
     def _open(self, config: PreTrainedConfig) -> Weights:
         names = self._weight_names(config)
@@ -77,11 +82,9 @@ class Repository(NamedTuple):
         if path is None:
             raise CheckpointError(f"{directory} holds none of {', '.join(names)}. Check `variant` and `subfolder`.")
         if not path.endswith(INDEX_SUFFIX):
-            tensors = open_checkpoint(path)
-            return Weights(tensors, _first_dtype(tensors, by_name=not path.endswith(".bin")))
+            return _opened(path)
         (first, *_), metadata = get_checkpoint_shard_files(self.name, path, **self.hub)
-        dtype = config.dtype or metadata.get("dtype")
-        return Weights(open_checkpoint(path), dtype or _first_dtype(open_checkpoint(first), not first.endswith(".bin")))
+        return Weights(open_checkpoint(path), config.dtype or metadata.get("dtype") or _opened(first).dtype)
 
     def _weight_names(self, config: PreTrainedConfig) -> list[str]:
         """In order of preference."""
@@ -97,10 +100,10 @@ class Repository(NamedTuple):
         return [f"{name.stem}.{self.variant}{name.suffix}" if self.variant else name.name for name in names]
 
 
-def _first_dtype(tensors: dict[str, RegionTensor], by_name: bool = True) -> torch.dtype:
-    """Transformers meets the tensors of a safetensors file in the order of their names."""
-    dtype: torch.dtype = get_state_dict_dtype(dict(sorted(tensors.items())) if by_name else tensors)
-    return dtype
+def _opened(path: str) -> Weights:
+    """Transformers takes the dtype of the first tensor, and meets those of safetensors in the order of their names."""
+    tensors = open_checkpoint(path)
+    return Weights(tensors, get_state_dict_dtype(tensors if path.endswith(".bin") else dict(sorted(tensors.items()))))
 
 
 @contextmanager
@@ -118,7 +121,10 @@ def open_repository(path: str | os.PathLike[str], options: dict[str, Any]) -> It
     if repository[1:4] != (_HUB_DEFAULTS, None, None):
         raise TypeError("A URL takes no Hub options, such as `revision` or `subfolder`. Say them in the URL.")
     with TemporaryDirectory() as copies:
-        for file in companion_files(name):
+        repository, files = repository._replace(name=copies, url=name), companion_files(name)
+        if CONFIG_NAME not in [file.base_name for file in files] and "config" not in options:
+            raise CheckpointError(f"{repository.title} is not a directory with a {CONFIG_NAME}. Pass `config`.")
+        for file in files:
             if file.base_name in (CONFIG_NAME, GENERATION_CONFIG_NAME, ADAPTER_CONFIG_NAME):
                 Path(copies, file.base_name).write_bytes(file.read_bytes(0, file.size))
-        yield repository._replace(name=copies, url=name)
+        yield repository

@@ -16,7 +16,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from regiontensor.collective import together
 from regiontensor.errors import CheckpointError
 from regiontensor.hf.hooks import symbolic_conversion
-from regiontensor.hf.loading import listed
+from regiontensor.keys import listed
 from regiontensor.pauses import without_collection
 from regiontensor.plan.plan import Progress
 from regiontensor.save import write_checkpoint
@@ -71,11 +71,19 @@ def save_pretrained(
 def _state_to_save(model: PreTrainedModel, tensors: dict[str, RegionTensor]) -> dict[str, RegionTensor]:
     """`tensors`, checked against the model, under the one name that transformers saves of each tie."""
     own, title = model.state_dict(keep_vars=True), type(model).__name__
-    if unexpected := tensors.keys() - own.keys():
-        raise CheckpointError(
-            f"{title} has no {listed(unexpected)}. Pass the tensors under the names of its state dict, such as "
-            f"{next(iter(own), '')!r}, and leave out the optimizer's."
-        )
+    stand_ins = {
+        name: torch.empty(tensor.shape, device="meta")
+        for name, tensor in own.items()
+        if name not in (model._keys_to_ignore_on_save or ())
+    }
+    saved = remove_tied_weights_from_state_dict(stand_ins, model)
+    given = {id(own[name]) for name in tensors if name in own}
+    missing = [name for name in saved if id(own[name]) not in given]
+    unexpected = [name for name in tensors if name not in own]
+    if missing or unexpected:
+        lines = [f"The tensors are not the state dict of {title}. Use its names, and leave out the optimizer's state."]
+        lines += listed("Missing", missing, unexpected) + listed("Unexpected", unexpected, missing)
+        raise CheckpointError("\n".join(lines))
     chosen: dict[int, str] = {}
     for name, tensor in tensors.items():
         if tensor.shape != own[name].shape:
@@ -89,14 +97,6 @@ def _state_to_save(model: PreTrainedModel, tensors: dict[str, RegionTensor]) -> 
                 f"{title} ties {name!r} to {first!r}, but their values differ, so one would be lost. "
                 "Build the model with tie_word_embeddings=False, or leave one out."
             )
-    stand_ins = {
-        name: torch.empty(tensor.shape, device="meta")
-        for name, tensor in own.items()
-        if name not in (model._keys_to_ignore_on_save or ())
-    }
-    saved = remove_tied_weights_from_state_dict(stand_ins, model)
-    if missing := [name for name in saved if id(own[name]) not in chosen]:
-        raise CheckpointError(f"The tensors lack weights of {title}: {listed(missing)}. Pass its whole state dict.")
     return {name: tensors[chosen[id(own[name])]] for name in saved}
 
 
@@ -112,9 +112,12 @@ def _same_bits(first: RegionTensor, second: RegionTensor) -> bool:
 def _config_files(model: PreTrainedModel, state: Mapping[str, RegionTensor]) -> dict[str, bytes]:
     """All that the model's own `save_pretrained` writes but the weights, with a config that describes `state`."""
     with TemporaryDirectory() as directory, symbolic_conversion():
-        twin = copy.copy(model)
-        twin.config = config = copy.deepcopy(model.config)
-        twin.save_pretrained(directory, state_dict={}, save_original_format=False)
+        own = model.config
+        model.config = config = copy.deepcopy(own)
+        try:
+            model.save_pretrained(directory, state_dict={}, save_original_format=False)
+        finally:
+            model.config = own
         dtypes = (state[name].dtype for name, _ in model.named_parameters(remove_duplicate=False) if name in state)
         config.dtype = next((dtype for dtype in dtypes if dtype.is_floating_point), config.dtype)
         # A config taken from a quantised checkpoint still has these settings, though the model is not quantised.
