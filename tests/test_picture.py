@@ -96,6 +96,7 @@ def test_a_close_up_tells_a_rotary_permute_from_its_inverse():
     assert links(inverse) == {f"result[{i}, 0]": f"q_proj.weight[{2 * i}, 0]" for i in range(16)}
     assert links(forward.T)["result[0, 1]"] == "q_proj.weight[64, 0]"
     assert not links(q[100:].T)
+    assert "starts at [100, 0]" in texts(q[100:].T)
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "model.pt"])

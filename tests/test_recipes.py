@@ -221,6 +221,7 @@ def test_merge_lora_refuses(refused):
     for tensors, settings, words in [
         (pair("q"), {"use_dora": True}, "use_dora"),
         (pair("q"), {"init_lora_weights": "pissa"}, "pissa"),
+        (pair("q"), {"kasa_config": {"beta": 1}}, "kasa_config"),
         (pair("q"), {"peft_type": "ADALORA"}, "ADALORA"),
         (pair("q") | {"q.lora_B.bias": torch.ones(4)}, {}, "lora_B.bias"),
         (pair("q", outputs=1), {}, "[1, 4] in the adapter"),

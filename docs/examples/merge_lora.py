@@ -15,7 +15,7 @@ TIED = re.compile(
     r"(.*\.)?(embed_tokens|embed_in|embed_out|wte|word_embeddings|shared|lm_head|decoder|proj_out)\.weight"
 )
 # With any of these, the adapted model is not the stored base plus a scaled product.
-VARIANTS = re.compile(r"use_(?!rslora)\w+|layer_replication|target_parameters|alora_invocation_tokens|arrow_config")
+VARIANTS = re.compile(r"use_(?!rslora)\w+|(?!eva_|megatron_)\w+_config|layer_replication|target_parameters|alora_\w+")
 PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 

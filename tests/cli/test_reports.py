@@ -155,3 +155,12 @@ def test_diff_of_values(run, tensors, options, status, largest):
     outcome = run(f"diff a.pt b.pt {options}")
     assert outcome.status == status, outcome
     assert re.findall("difference is (.*), in w", outcome.out) == ([largest] if largest else [])
+
+
+def test_the_manual_shows_what_the_commands_print(run):
+    page = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text(encoding="utf-8")
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
+    sessions = re.findall(r"^\$ regiontensor (.*)\n((?:[^$`].*\n|\n)*?)(?=[$`])", page, re.MULTILINE)
+    assert len(sessions) == page.count("$ regiontensor")
+    for command, printed in sessions:
+        assert re.sub(r"in \d+\.\d s", "in 0.0 s", run(command).out) == printed

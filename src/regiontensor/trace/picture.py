@@ -105,6 +105,8 @@ class _Drawing:
             f'<path d="M{_LEFT + 30} {top + _BOX // 2}H{_RIGHT - 30}m-8-6l8 6-8 6" fill="none" stroke="currentColor"/>',
         ]
         notes = [f"as {rows:,} rows of {columns:,}"] if len(self._shape) > 2 else []
+        [number], [address] = self._origins.at(np.zeros(1, np.int64))
+        notes += [f"starts at {list(_index(int(address), self._origins.sources[number]))}"] if address else []
         notes += ["sampled"] if colours.size < rows * columns else []
         for line, note in enumerate(notes, 1):
             self.parts.append(_text(_RIGHT, top + _BOX + line * _LINE, note, _WIDTH - _RIGHT, 'opacity=".7"'))
@@ -231,7 +233,8 @@ def _samples(length: int, resolution: int) -> Addresses:
     cells = length if length < 2 * resolution else resolution
     period = max(period for period in (1, 2, 4, 12) if period <= length // cells)
     starts = np.array([cell * length // cells for cell in range(cells)])
-    return starts + (np.arange(cells) - starts) % period
+    samples: Addresses = starts + (np.arange(cells) - starts) % period
+    return samples
 
 
 def _codes(hue: Addresses | int, down: np.ndarray, across: np.ndarray) -> Addresses:
