@@ -89,6 +89,11 @@ def written_parameters(operator: OpOverload) -> tuple[str, ...]:
     return tuple(argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write)
 
 
+def was_written(tensor: torch.Tensor) -> bool:
+    """Whether it, or a view of the same memory, was changed in place. Inference tensors keep no record."""
+    return not tensor.is_inference() and tensor._version > 0
+
+
 def operator_path(operator: OpOverload) -> tuple[str, str, str]:
     """The attributes that lead from `torch.ops` to `operator`."""
     return operator.namespace, operator.overloadpacket.__name__, operator._overloadname
