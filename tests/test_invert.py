@@ -181,6 +181,19 @@ def test_results_that_say_nothing_or_two_things_are_refused(tmp_path):
         rt.invert({"both": torch.cat([rt.open_checkpoint(tmp_path)["w"] for _ in range(2)])})
 
 
+def test_a_filled_tensor_needs_tracing():
+    def padded(w):
+        out = torch.zeros(5, 6)
+        out[:4] = w
+        return {"out": out}
+
+    with rt.tracing():
+        inverse = inverse_of(padded)
+    assert_same(inverse(padded(W)), {"w": W})
+    with pytest.raises(rt.UnsupportedRegionOp, match=r"'out': it is a real tensor that was filled.*tracing\(\)"):
+        rt.invert(padded(W) | leaves({"other": W}))
+
+
 def test_arguments_that_do_not_fit_are_refused():
     inverse = inverse_of(lambda w: {"t": w.T})
     with pytest.raises(rt.CheckpointError, match=r"'t' has shape \[4, 6\], but the conversion gives \[6, 4\]"):

@@ -31,8 +31,11 @@ KINDS = {
     "ResNetModel": {"embedding_size": 4, "hidden_sizes": [4, 8], "depths": [1, 1]},  # persistent integer buffers
     "Wav2Vec2Model": {  # parametrised weights
         **LAYERS,
-        "conv_dim": [4], "conv_stride": [2], "conv_kernel": [3],
-        "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2,
+        "conv_dim": [4],
+        "conv_stride": [2],
+        "conv_kernel": [3],
+        "num_conv_pos_embeddings": 4,
+        "num_conv_pos_embedding_groups": 2,
     },
 }
 

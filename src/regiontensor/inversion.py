@@ -13,6 +13,7 @@ from regiontensor.algebra.join import join, subtract
 from regiontensor.algebra.nest import Loop, Nest, coalesce, count, is_ordered, restrict, select, span
 from regiontensor.algebra.split import without_limit
 from regiontensor.errors import CheckpointError, UnsupportedRegionOp
+from regiontensor.internals import was_written
 from regiontensor.pauses import without_collection
 from regiontensor.regions.blocks import Block, Contents, run, then
 from regiontensor.regions.deferred import Result, all_blocks
@@ -88,8 +89,14 @@ def _copies_by_source(tensors: Mapping[str, torch.Tensor]) -> dict[Source, list[
     copies: dict[Source, list[_Copy]] = {}
     by_name: dict[str, Source] = {}
     for name, tensor in tensors.items():
-        blocks = current(tensor).blocks if isinstance(tensor, RegionTensor) else []
-        for block in chain.from_iterable(map(without_tables, blocks)):
+        if not isinstance(tensor, RegionTensor):
+            if was_written(tensor):
+                raise UnsupportedRegionOp(
+                    f"Cannot invert {name!r}: it is a real tensor that was filled in place, so nothing says where its "
+                    "values came from. Run the conversion inside `tracing()`, or clone the tensor if it is a new one."
+                )
+            continue
+        for block in chain.from_iterable(map(without_tables, current(tensor).blocks)):
             if route := _route(name, block):
                 source = _one_for_each_name(block.sources[0], by_name)
                 copies.setdefault(source, []).extend([_Copy(nest, route) for nest in _exchanged(block.nest)])

@@ -9,7 +9,15 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import load_file
-from tiny_models import KINDS, assert_same_model, assert_same_tensors, edit_config, edit_weights, make_checkpoint
+from tiny_models import (
+    DECODER,
+    KINDS,
+    assert_same_model,
+    assert_same_tensors,
+    edit_config,
+    edit_weights,
+    make_checkpoint,
+)
 from transformers import AutoModel, AutoModelForCausalLM, LlamaForSequenceClassification
 from web_server import WebServer
 
@@ -216,6 +224,26 @@ def test_what_would_load_other_weights_is_refused(llama):
     (path / "adapter_config.json").write_text("{}")
     with pytest.raises(rt.CheckpointError, match="PEFT adapter"):
         hf.from_pretrained(cls, path)
+
+
+def test_a_missing_config_is_not_made_up(llama):
+    cls, path = llama
+    expected = cls.from_pretrained(path)
+    (path / "config.json").unlink()
+    with pytest.raises(rt.CheckpointError, match=r"not a directory with a config\.json"):
+        hf.trace_pretrained(cls, path)
+    assert_same_model(hf.from_pretrained(cls, path, config=expected.config), expected)
+
+
+def test_an_auto_class_takes_the_language_model_out_of_a_multimodal_one(tmp_path):
+    vision = KINDS["Qwen3VLMoeForConditionalGeneration"]["vision_config"]
+    config = transformers.Qwen3_5Config(
+        text_config={**DECODER, "layer_types": ["full_attention"] * 2}, vision_config=vision
+    )
+    transformers.Qwen3_5ForConditionalGeneration(config).save_pretrained(tmp_path)
+    model = hf.from_pretrained(AutoModelForCausalLM, tmp_path)
+    assert type(model.config) is transformers.Qwen3_5TextConfig
+    assert_same_model(model, AutoModelForCausalLM.from_pretrained(tmp_path))
 
 
 def test_a_converter_that_fails_leaves_nothing_switched_on(tmp_path):

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -89,7 +89,7 @@ def from_pretrained(
         for _, module, attribute, tensor in places:
             setattr(module, attribute, replacements[id(tensor)])
     if device.type not in ("cpu", "meta"):
-        model.to(device)  # type: ignore[arg-type]
+        model.to(device)
         if model.use_kernels:  # they were chosen for the CPU
             model.set_use_kernels(True, model.kernel_config, model.kernels_mode)
     return model
@@ -127,7 +127,6 @@ def _symbolic_model(
         tensors, stored_dtype = repository.weights(config)
         spread_ragged_scales(tensors, quantization)
         generation_config = generation_config or repository.generation_config(overrides)
-        model: PreTrainedModel
         with symbolic_conversion():
             model, report = model_class.from_pretrained(
                 None,
@@ -150,7 +149,7 @@ def _symbolic_model(
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and module.config is model.config:
             module.name_or_path = repository.title
-    return model
+    return cast(PreTrainedModel, model)
 
 
 def _take_refused(options: dict[str, Any]) -> None:
@@ -173,7 +172,9 @@ def _configured(
     if isinstance(config, PreTrainedConfig):
         config = copy.deepcopy(config)
     else:
-        read = partial(AutoConfig.from_pretrained, **code) if is_auto else cls.config_class.from_pretrained
+        if config is None:
+            repository.check_config()
+        read: Any = partial(AutoConfig.from_pretrained, **code) if is_auto else cls.config_class.from_pretrained
         config, unused = read(config or repository.name, return_unused_kwargs=True, **repository.hub, **options)
         unused = {key: value for key, value in unused.items() if key in options}
     if not is_auto:

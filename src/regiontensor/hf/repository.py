@@ -56,6 +56,13 @@ class Repository(NamedTuple):
     def find(self, file: str) -> str | None:
         return cached_file(self.name, file, _raise_exceptions_for_missing_entries=False, **self.hub)
 
+    def check_config(self) -> None:
+        """Given a directory without one, transformers silently takes the class's default config."""
+        if os.path.exists(self.name) and not Path(self.name, self.hub["subfolder"], CONFIG_NAME).is_file():
+            raise CheckpointError(
+                f"{self.title} is not a directory with a {CONFIG_NAME}. Pass the model's directory, or `config`."
+            )
+
     def generation_config(self, overrides: dict[str, Any]) -> GenerationConfig | None:
         if self.find(GENERATION_CONFIG_NAME) is None:
             return None
@@ -121,10 +128,7 @@ def open_repository(path: str | os.PathLike[str], options: dict[str, Any]) -> It
     if repository[1:4] != (_HUB_DEFAULTS, None, None):
         raise TypeError("A URL takes no Hub options, such as `revision` or `subfolder`. Say them in the URL.")
     with TemporaryDirectory() as copies:
-        repository, files = repository._replace(name=copies, url=name), companion_files(name)
-        if CONFIG_NAME not in [file.base_name for file in files] and "config" not in options:
-            raise CheckpointError(f"{repository.title} is not a directory with a {CONFIG_NAME}. Pass `config`.")
-        for file in files:
+        for file in companion_files(name):
             if file.base_name in (CONFIG_NAME, GENERATION_CONFIG_NAME, ADAPTER_CONFIG_NAME):
                 Path(copies, file.base_name).write_bytes(file.read_bytes(0, file.size))
-        yield repository
+        yield repository._replace(name=copies, url=name)

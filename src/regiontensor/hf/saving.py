@@ -48,7 +48,7 @@ def save_pretrained(
     `save_checkpoint`.
     """
     with together(group), without_collection():
-        model = unwrap_model(model)  # type: ignore[assignment]
+        model = unwrap_model(model)
         if getattr(model, "hf_quantizer", None) is not None:
             raise CheckpointError("The model is quantised, which only its own save_pretrained can write.")
         state = _state_to_save(model, {name: new(value_of(tensor, name)) for name, tensor in tensors.items()})
