@@ -174,6 +174,8 @@ def test_dequantise_fp8_refuses(refused):
     ]:
         store(tensors)
         refused("dequantise_fp8", words)
+    store(good)
+    refused("dequantise_fp8", "to int8", dtype="int8")
 
 
 def store_adapter(tensors, **settings):
@@ -261,6 +263,9 @@ def test_merge_ranks_refuses(refused):
     refused("merge_ranks", "norm.weight differs")
     store_ranks(0, extra=torch.zeros(8))
     refused("merge_ranks", "different names")
+    store_ranks(0)
+    Path("in/params.json").write_text(json.dumps({"dim": 8, "n_heads": 8, "n_kv_heads": 2}))
+    refused("merge_ranks", "wk.weight 4 rows")
     store_ranks(0)
     Path("in/consolidated.03.pth").unlink()
     refused("merge_ranks", "A file is missing")

@@ -17,6 +17,8 @@ OTHER_SCHEMES = re.compile(r".*(weight_scale(_inv|_2)?|weight_packed|qweight|_ze
 
 
 def convert(tensors, config, dtype="bfloat16"):
+    if dtype not in ("bfloat16", "float16", "float32"):
+        raise rt.CheckpointError(f"Cannot dequantise to {dtype}. Set dtype to bfloat16, float16 or float32.")
     block = block_size(config.pop("quantization_config", None) or {})
     weights = [name for name, tensor in tensors.items() if tensor.dtype in FP8]
     if not weights:

@@ -58,9 +58,9 @@ class Origins:
                 numbers[first + hits] = CONSTANT
                 continue
             source, within = sources[read], np.broadcast_to(there, rest.shape)[hits]
-            while isinstance(source.origin, Rows):
+            while isinstance(rows := source.origin, Rows):
                 row, offset = np.divmod(within, source.shape[1])
-                source, within = source.origin.source, source.origin.starts[row] + offset
+                source, within = rows.source, rows.starts[row] + offset
             numbers[first + hits], found[first + hits] = self._numbers[source], within
         return numbers, found
 
