@@ -49,7 +49,8 @@ class Origins:
                 continue
             column = 1 + read if sources else 0
             # The nest is ordered, so division by its steps, outermost first, gives the only index that could match.
-            rest, inside, there = addresses[first:stop] - nest.starts[0], True, nest.starts[column]
+            rest, inside = addresses[first:stop] - nest.starts[0], np.ones(stop - first, bool)
+            there = np.full(stop - first, nest.starts[column])
             for length, steps in nest.loops:
                 index, rest = np.divmod(rest, steps[0])
                 inside, there = inside & (index < length), there + index * steps[column]
@@ -57,7 +58,7 @@ class Origins:
             if not sources:
                 numbers[first + hits] = CONSTANT
                 continue
-            source, within = sources[read], np.broadcast_to(there, rest.shape)[hits]
+            source, within = sources[read], there[hits]
             while isinstance(rows := source.origin, Rows):
                 row, offset = np.divmod(within, source.shape[1])
                 source, within = rows.source, rows.starts[row] + offset
