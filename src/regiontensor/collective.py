@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+TAG = 0x7274  # keeps our messages apart from any that the caller has in flight
 _LONGEST_CAUSE = 2000  # every rank receives every cause, padded to the longest
 
 
@@ -68,8 +69,42 @@ def from_all(group: "ProcessGroup", value: T) -> list[T]:
 
     values: list[Any] = [None] * dist.get_world_size(group)
     with communicating():
+        if is_on_cpu(group):
+            _call_roll(group)
         dist.all_gather_object(values, value, group=group)
     return values
+
+
+def is_on_cpu(group: "ProcessGroup") -> bool:
+    import torch.distributed as dist
+
+    return "cpu:" in dist.get_backend_config(group)
+
+
+def _call_roll(group: "ProcessGroup") -> None:
+    """Rank 0 hears from each rank, and tells each who is gone.
+
+    Gloo gathers in a ring, where only the neighbours of a dead rank notice. The rest would wait for the timeout.
+    """
+    import torch
+    import torch.distributed as dist
+
+    gone, cause = torch.zeros(1, dtype=torch.int64, device="cpu"), None
+    if dist.get_rank(group):
+        dist.send(gone, group=group, group_dst=0, tag=TAG)
+        dist.recv(gone, group=group, group_src=0, tag=TAG)
+    else:
+        others = range(1, dist.get_world_size(group))
+        for rank in others:
+            try:
+                dist.recv(torch.empty_like(gone), group=group, group_src=rank, tag=TAG)
+            except RuntimeError as error:
+                gone, cause = gone.fill_(rank), error
+        for rank in others:
+            with suppress(RuntimeError):
+                dist.send(gone, group=group, group_dst=rank, tag=TAG)
+    if gone.item():
+        raise RuntimeError(f"rank {gone.item()} does not answer") from cause
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from regiontensor import fingerprints
-from regiontensor.collective import communicating, from_all, place_in, together
+from regiontensor.collective import TAG, communicating, from_all, is_on_cpu, place_in, together
 from regiontensor.internals import without_overrides
 from regiontensor.pauses import without_collection
 from regiontensor.plan.destinations import Fresh, Memory
@@ -55,7 +55,7 @@ def load_together(
             if len(ranks) > 1:
                 teams.append(_Team(ranks, [_messages(share, size) for share in shares], size))
         plan = Plan(own, **options)
-        on_cpu = "cpu:" in dist.get_backend_config(group)
+        on_cpu = is_on_cpu(group)
         size = max([len(team.ranks) * team.message_size for team in teams], default=0)
         buffer = torch.empty(
             size, dtype=torch.uint8, device="cpu" if on_cpu else torch.accelerator.current_accelerator()
@@ -178,10 +178,10 @@ class _Trade:
             if owner == self._rank:
                 self._copy([(copy, piece) for piece, copy in staged])
                 peers = [peer for peer in team.ranks if peer != owner]
-                operations += [dist.P2POp(dist.isend, slot, group=self._group, group_peer=peer) for peer in peers]
+                operations += [dist.P2POp(dist.isend, slot, None, self._group, TAG, peer) for peer in peers]
             else:
                 received += staged
-                operations.append(dist.P2POp(dist.irecv, slot, group=self._group, group_peer=owner))
+                operations.append(dist.P2POp(dist.irecv, slot, None, self._group, TAG, owner))
         # NCCL needs them in one batch. On the CPU, a batch would end at the first dead peer and leave the rest waiting.
         pending = []
         for batch in [[operation] for operation in operations] if self._buffer.is_cpu else [operations]:

@@ -26,6 +26,8 @@ from regiontensor.pauses import without_collection
 from regiontensor.plan.plan import Plan, Progress
 from regiontensor.trace.tensor import RegionTensor, current
 
+_NEEDS_PLANNER = "RemapStorageReader needs `planner=RemapLoadPlanner(tensors)`."
+
 
 class RemapLoadPlanner(LoadPlanner):
     """Turns the blocks of `tensors` into reads: for `plan`, or as the `planner` of `dcp.load`.
@@ -145,6 +147,13 @@ def _has_parts(entry: object) -> bool:
     return isinstance(entry, Mapping)
 
 
+class _Entries(dict[str, Any]):
+    """Ours lists nothing. Only another planner looks, and that would blame a missing key."""
+
+    def __contains__(self, name: object) -> bool:
+        raise TypeError(_NEEDS_PLANNER)
+
+
 class RemapStorageReader(StorageReader):
     """Has `dcp.load` run the plan of a `RemapLoadPlanner` as `load_into` would.
 
@@ -174,7 +183,7 @@ class RemapStorageReader(StorageReader):
 
     def read_metadata(self) -> Metadata:  # type: ignore[override]
         # The metadata is all that a planner sees of its reader. It never leaves this rank.
-        return Metadata({}, storage_data=self)
+        return Metadata(_Entries(), storage_data=self)
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         pass
@@ -187,7 +196,7 @@ class RemapStorageReader(StorageReader):
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         if not isinstance(planner, RemapLoadPlanner) or planner._run is None:
-            raise TypeError("RemapStorageReader needs `planner=RemapLoadPlanner(tensors)`.")
+            raise TypeError(_NEEDS_PLANNER)
         planner._run()
         done: Future[None] = Future()
         done.set_result(None)
