@@ -61,6 +61,10 @@ def as_leaves(tensors):
     return {name: rt.RegionTensor.leaf(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
 
 
+def blanks(tensors):
+    return {name: torch.zeros(tensor.shape, dtype=tensor.dtype) for name, tensor in tensors.items()}
+
+
 def dcp_load(target, tensors, reader, **options):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")

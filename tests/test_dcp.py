@@ -9,7 +9,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from entry_points import ALONE, as_leaves, convert, dcp_load, load, originals, write
+from entry_points import ALONE, as_leaves, blanks, convert, dcp_load, load, originals, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
@@ -26,10 +26,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     return write(tmp_path_factory.mktemp("checkpoint"), originals())
-
-
-def blanks(tensors):
-    return {name: torch.zeros(tensor.shape, dtype=tensor.dtype) for name, tensor in tensors.items()}
 
 
 class MemoryReader(dcp.StorageReader):

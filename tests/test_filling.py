@@ -155,6 +155,25 @@ def test_copies_made_by_a_hook_reach_the_module(store):
         rt.load_into(on_meta(Halves), tensors, strict=False)
 
 
+def test_extra_state_that_is_a_tensor_reaches_the_module():
+    class Counting(nn.Module):
+        count = 0
+
+        def get_extra_state(self):
+            return torch.tensor(self.count)
+
+        def set_extra_state(self, state):
+            self.count = state.item()
+
+    rt.load_into(model := Counting(), {"_extra_state": torch.tensor(5)})
+    assert model.count == 5
+
+
+def test_a_module_inside_a_dict_is_not_passed_over():
+    with pytest.raises(TypeError, match="'model' is a module"):
+        rt.load_into({"model": tied()}, {"model.head.weight": numbered(6, 4)}, strict=False)
+
+
 def test_hooks_after_a_load_see_the_values(store):
     model, seen = on_meta(tied), []
     model.head.register_load_state_dict_post_hook(lambda module, keys: seen.append((module.weight.sum().item(), keys)))

@@ -14,6 +14,7 @@ from regiontensor.collective import TAG, communicating, from_all, is_on_cpu, pla
 from regiontensor.internals import without_overrides
 from regiontensor.pauses import without_collection
 from regiontensor.plan.destinations import Fresh, Memory
+from regiontensor.plan.locate import Absent
 from regiontensor.plan.plan import BUFFER_SIZE, Plan, Progress
 from regiontensor.regions.layout import layout_of, reach
 from regiontensor.regions.values import Value
@@ -55,6 +56,9 @@ def load_together(
             if len(ranks) > 1:
                 teams.append(_Team(ranks, [_messages(share, size) for share in shares], size))
         plan = Plan(own, **options)
+        for file in plan.files:
+            if isinstance(file, Absent):
+                file.open()  # a leaf with no file raises now, before another rank writes
         on_cpu = is_on_cpu(group)
         size = max([len(team.ranks) * team.message_size for team in teams], default=0)
         buffer = torch.empty(

@@ -122,7 +122,7 @@ class Filling:
                 if id(tensor) not in own:
                     raise CheckpointError(_irreplaceable(name, self._module))
                 self._replaced[id(tensor)] = tensor, winner
-            elif own and id(tensor) not in own:
+            elif self._module is not None and id(tensor) not in own:
                 self._copied = self._copied or places[name][0] not in self._own_storages
 
     @cached_property

@@ -9,8 +9,8 @@ import torch
 
 from regiontensor.regions.expressions import Expression, flatten
 from regiontensor.regions.values import Value, is_named
-from regiontensor.storage.file import File
-from regiontensor.storage.rows import RowFile
+from regiontensor.storage.local import LocalFile
+from regiontensor.storage.remote import RemoteFile
 
 SIZE = 16
 
@@ -41,8 +41,12 @@ class _Pickler(pickle.Pickler):
         if isinstance(item, torch.Tensor):
             flat = item.resolve_conj().resolve_neg().flatten().clone(memory_format=torch.contiguous_format)
             return tuple, ([item.dtype, item.shape, flat.view(torch.uint8).numpy().tobytes()],)
-        if isinstance(item, File) and not isinstance(item, RowFile):
-            return tuple, ([item.name, item.size],)  # device numbers differ from host to host
+        if isinstance(item, LocalFile):
+            # Hosts number one shared file differently. The times tell apart the files that each keeps at one path.
+            _, _, *size_and_times = item.version
+            return tuple, ([item.name, size_and_times],)
+        if isinstance(item, RemoteFile):
+            return tuple, ([item.name, item.size, getattr(item, "_version", None)],)
         return NotImplemented
 
 

@@ -27,6 +27,8 @@ def flattened(state: Mapping[Any, Any]) -> dict[str, torch.Tensor]:
                     raise ValueError(f"Two entries have the dotted key {name!r}. Rename one.")
             elif isinstance(entry, Mapping | list | tuple):
                 visit(entry.items() if isinstance(entry, Mapping) else enumerate(entry), f"{prefix}{key}.")
+            elif isinstance(entry, torch.nn.Module):
+                raise TypeError(f"'{prefix}{key}' is a module inside a dict. Pass it alone, or its `state_dict()`.")
 
     if not isinstance(state, Mapping):
         raise TypeError(f"Expected a dict of tensors, not a {type(state).__name__}.")

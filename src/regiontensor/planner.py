@@ -64,7 +64,7 @@ class RemapLoadPlanner(LoadPlanner):
         buffer_size: int | None = None,
     ) -> Plan:
         """The plan of `load_into(target, tensors)`, or with no target that of `load(tensors)`. It reads no data."""
-        given = {"threads": threads, "buffer_size": buffer_size}
+        given: dict[str, Any] = {"threads": threads, "buffer_size": buffer_size}
         options = self._options | {option: value for option, value in given.items() if value is not None}
         if target is None:
             return Plan(fresh_outputs(self._tensors, device), **options)
@@ -181,7 +181,7 @@ class RemapStorageReader(StorageReader):
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self._path = checkpoint_id or self._path
 
-    def read_metadata(self) -> Metadata:  # type: ignore[override]
+    def read_metadata(self) -> Metadata:
         # The metadata is all that a planner sees of its reader. It never leaves this rank.
         return Metadata(_Entries(), storage_data=self)
 

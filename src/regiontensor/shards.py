@@ -40,12 +40,12 @@ class Selection(NamedTuple):
 
 
 class _Split(NamedTuple):
-    """Chunk `dimension` into `factor` parts and each of them into `pieces`, and keep piece `index` of every part."""
+    """Chunk `dimension` into `factor` parts and each of them into `pieces`, and keep piece `kept` of every part."""
 
     dimension: int
     factor: int
     pieces: int
-    index: int
+    kept: int
 
 
 class Shards:

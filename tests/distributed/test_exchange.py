@@ -7,16 +7,15 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from entry_points import ALONE, TOGETHER, convert, load, originals
+from entry_points import ALONE, TOGETHER, blanks, convert, load, originals
 from ranks import World
+from safetensors.torch import save_file
 from stored import assert_same
 
 import regiontensor as rt
+from regiontensor.fingerprints import Fingerprints
 from regiontensor.storage.local import LocalReader
-
-
-def blanks(tensors):
-    return {name: torch.zeros(tensor.shape, dtype=tensor.dtype) for name, tensor in tensors.items()}
+from regiontensor.trace.values import value_of
 
 
 def fill_replicas(checkpoint):
@@ -55,6 +54,22 @@ def fill_by_hand(checkpoint):
 
 def test_equal_names_and_shapes_are_not_taken_for_equal_values(four, checkpoint):
     four.run(fill_by_hand, checkpoint)
+
+
+def fingerprint_own_file(directory):
+    """As on hosts that each keep other weights at one path."""
+    for rank in range(dist.get_world_size()):
+        if rank == dist.get_rank():
+            save_file({"w": torch.full([64], float(rank))}, directory / "model.safetensors")
+            os.utime(directory / "model.safetensors", (rank, rank))
+            digest = Fingerprints().of("w", value_of(rt.open_checkpoint(directory)["w"]))
+        dist.barrier()
+    return digest
+
+
+def test_other_files_at_one_path_are_not_taken_for_the_same(two, tmp_path):
+    first, second = two.run(fingerprint_own_file, tmp_path)
+    assert first and second and first != second
 
 
 def fill_overlapping(checkpoint):

@@ -140,7 +140,6 @@ def parallelise(model, style):
 
 def fill_network(style, entry, checkpoint):
     reference = Network()
-    reference.load_state_dict(for_network(originals()), strict=False)
     with torch.device("meta"):
         model = Network()
     parallelise(model, style)
@@ -149,8 +148,13 @@ def fill_network(style, entry, checkpoint):
         model.head.weight = model.embed.weight
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     tokens = torch.tensor([[0, 4, 2]])
-    for _ in range(2):  # the second load finds FSDP's parameters gathered
-        load(entry, model, checkpoint, for_network)
+    for factor in 1, -0.5:  # the second load finds FSDP's parameters gathered
+
+        def scaled(tensors, factor=factor):
+            return {name: tensor if factor == 1 else tensor * factor for name, tensor in for_network(tensors).items()}
+
+        reference.load_state_dict(scaled(originals()), strict=False)
+        load(entry, model, checkpoint, scaled)
         assert model.head.weight is model.embed.weight
         found = {name: t.full_tensor() if isinstance(t, DTensor) else t for name, t in model.state_dict().items()}
         assert_same(found, reference.state_dict())
@@ -254,5 +258,4 @@ def test_uneven_strided_shards_mean_what_fsdp_or_distribute_tensor_means(mesh_sh
             strided._split_tensor(numbered(rows), outer, with_padding=False)[0][i], inner, j
         ).tolist()
         assert rows_held(rows, [strided, Shard(0)], mesh_shape, (i, j)) == [fsdp, in_order]
-        if len(fsdp) == len(in_order) and fsdp != in_order:
-            print("AMBIGUOUS", mesh_shape, rows, i, j, fsdp, in_order)
+        assert len(fsdp) != len(in_order) or fsdp == in_order  # so the size of the local tensor settles it

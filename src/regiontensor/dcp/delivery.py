@@ -129,7 +129,7 @@ class Delivery:
             self._held -= request.nbytes
 
     def _compare(self, request: Request, found: torch.Tensor) -> None:
-        expected = Plan([("sample", self._samples.pop(request), Fresh())]).execute()["sample"]
+        expected = Plan([("sample", self._samples[request], Fresh())]).execute()["sample"]
         same = (expected.shape, expected.dtype) == (found.shape, found.dtype)
         if not (same and writable_bytes(expected) == writable_bytes(found)) and not self._has_leaves():
             raise CheckpointError(
@@ -137,6 +137,7 @@ class Delivery:
                 "opened tensors always come from their own files. To load the reader's checkpoint, open that one or "
                 "convert leaves made by `RegionTensor.leaf`. To load the opened one, use RemapStorageReader()."
             )
+        del self._samples[request]
         self.begin()
 
 
