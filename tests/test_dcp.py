@@ -1,11 +1,13 @@
 """`dcp.load` in one process: with our reader, with torch's, and with one that takes every liberty."""
 
 import dataclasses
+import os
 import pickle
 import random
 import tempfile
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -16,9 +18,11 @@ from safetensors.torch import save_file
 from stored import assert_same, numbered
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
 from torch.futures import Future
+from trace_programs import DTYPES, STORED, Program
+from trace_templates import BLOCKS, DEFERRED
 
 import regiontensor as rt
-from regiontensor.testing import shard_boxes
+from regiontensor.testing import first_difference, random_tensor, shard_boxes
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -97,6 +101,28 @@ def test_any_shard_in_any_order_from_any_chunks(data, pieces, buffer_size, own_t
     reader = MemoryReader(originals(), pieces, lambda items: chance.sample(items, len(items)), own_tensors)
     dcp_load(target, converted, reader, buffer_size=buffer_size)
     assert_same(target, {name: expected[name] for name in target})
+
+
+def test_random_programs_through_a_reader():
+    generator = np.random.default_rng(0)
+    tensors = {str(dtype): random_tensor([STORED // 32, 4, 8], dtype, generator) for dtype in DTYPES}
+    flat = [{name: tensor.flatten() for name, tensor in side.items()} for side in (tensors, as_leaves(tensors))]
+    templates = [*[template for family in BLOCKS.values() for template in family], *DEFERRED]
+    for seed in range(int(os.environ.get("REGIONTENSOR_EXAMPLES", 150))):
+        chance, program = random.Random(seed), Program(flat)
+        try:
+            for _ in range(4):
+                program.step(chance.choice(templates), chance.getrandbits(32))
+        except AssertionError as error:
+            assert "has no file behind it" in str(error.__cause__)  # this line needs values at once
+            continue
+        target = blanks({name: program.eager[name] for name in program.names})
+        reader = MemoryReader(tensors, chance.randint(1, 2), lambda items: items[::-1])
+        dcp_load(
+            target, {name: program.traced[name] for name in target}, reader, buffer_size=chance.choice([None, 2000])
+        )
+        for name, tensor in target.items():
+            assert first_difference(tensor, program.eager[name]) is None, f"{program}\n{name}"
 
 
 def test_leaves_mix_with_opened_and_real_tensors(checkpoint):
