@@ -20,6 +20,11 @@ without_subclasses = torch._C.DisableTorchFunctionSubclass
 without_overrides = torch._C.DisableTorchFunction
 """Switches off modes too, such as `tracing()` and `with torch.device(...)`."""
 
+push_mode = torch._C._push_on_torch_dispatch_stack
+pop_mode = torch._C._pop_torch_dispatch_stack
+AUTOCAST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+
+_LIBRARY = torch.library.Library("aten", "IMPL")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -44,6 +49,27 @@ def portable_kernel(operator: OpOverload) -> Callable[..., Any] | None:
         if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
             return functools.partial(operator._op_dk, key)
     return None
+
+
+@functools.cache
+def structured_kernel(operator: OpOverload) -> Callable[..., Any] | None:
+    """A kernel that checks the arguments and allocates as the CPU's does, and then calls the `out=` form."""
+    key = torch._C.DispatchKey.CompositeExplicitAutogradNonFunctional
+    if torch._C._dispatch_has_kernel(operator.name()):
+        if all(torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), own) for own in (key, "CPU")):
+            return functools.partial(operator._op_dk, key)
+    return None
+
+
+def before_setting_data(allow: Callable[[torch.Tensor, torch.Tensor], bool]) -> None:
+    """Ask `allow(old, new)` first in each `old.data = new` that involves the meta device. No other hook sees `new`."""
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def is_compatible(old: torch.Tensor, new: torch.Tensor) -> bool:
+        with without_overrides():
+            return bool(allow(old, new) or operator._op_dk(_COMPOSITE, old, new))
+
+    _LIBRARY.impl(operator, is_compatible, "AutogradMeta")
 
 
 class DispatchMode(TorchDispatchMode):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 CACHE_SIZE = 1 << 14
@@ -42,6 +42,19 @@ def span(nest: Nest, column: int) -> range:
         else:
             high += reach
     return range(low, high + 1)
+
+
+def comb(nest: Nest, column: int) -> tuple[int, int]:
+    """A `pitch` and a `width`: each address is under `width` past the lowest, give or take a multiple of `pitch`.
+
+    Interleaved nests, such as the columns of a matrix, have overlapping spans, but their combs miss each other.
+    """
+    best, pitch, width = (1, 1), 0, len(span(nest, column))
+    for step, length in sorted([(abs(steps[column]), length) for length, steps in nest.loops], reverse=True):
+        pitch, width = gcd(pitch, step), width - (length - 1) * step
+        if width * best[0] < pitch * best[1]:
+            best = pitch, width
+    return best if best[0] > 1 else (0, len(span(nest, column)))
 
 
 def advance(starts: tuple[int, ...], steps: tuple[int, ...], times: int) -> tuple[int, ...]:

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 
 from regiontensor.algebra.join import compose, join, subtract
-from regiontensor.algebra.nest import CACHE_SIZE, Loop, Nest, coalesce, select, span
-from regiontensor.algebra.split import check_size
+from regiontensor.algebra.nest import CACHE_SIZE, Loop, Nest, coalesce, comb, select, span
+from regiontensor.algebra.split import TooFragmented, check_size
 from regiontensor.regions.expressions import Expression, Operand, apply
 from regiontensor.regions.operations import Operation
 from regiontensor.regions.sources import Source
@@ -40,32 +40,39 @@ def run(length: int, columns: int) -> Nest:
 class Contents:
     """The blocks of a storage at one moment. They never overlap, and an address in none of them was never written."""
 
-    __slots__ = ("_spans", "blocks", "dtype", "size")
+    __slots__ = ("_outlines", "blocks", "dtype", "size")
 
     def __init__(self, blocks: list[Block], size: int, dtype: torch.dtype) -> None:
         self.blocks = blocks
         self.size = size
         self.dtype = dtype
-        self._spans: NDArray[np.int64] | None = None
+        self._outlines: NDArray[np.int64] | None = None
 
     def near(self, addresses: range) -> Sequence[Block]:
         """A part of the blocks that has all those with an address in the range."""
         if len(self.blocks) <= _WORTH_INDEXING or len(addresses) == self.size:
             return self.blocks
-        return [self.blocks[index] for index in self._overlapping(addresses)]
+        return [self.blocks[index] for index in self._meeting(addresses.start, addresses.stop, 0, len(addresses))]
+
+    def meeting(self, nest: Nest, column: int) -> Sequence[Block]:
+        """A part of the blocks that has all those with an address in `column` of `nest`."""
+        if len(self.blocks) <= _WORTH_INDEXING or (outline := _outline(nest, column)) == (0, self.size, 0, self.size):
+            return self.blocks
+        return [self.blocks[index] for index in self._meeting(*outline)]
 
     def read(self, view: Nest) -> list[Block]:
         """The blocks that put, at column 0 of `view`, the element at its column 1."""
-        blocks = self.blocks
-        if len(blocks) > 1:
-            if view == run(self.size, 2):
-                return blocks
-            blocks = list(self.near(span(view, 1)))
+        blocks, identity = self.blocks, run(self.size, 2)
+        if view == identity:
+            return blocks
+        if len(blocks) == 1 and blocks[0].nest == identity:
+            return [Block(view, blocks[0].sources, blocks[0].expression)]
         found = []
-        for nest, sources, expression in blocks:
+        for nest, sources, expression in self.meeting(view, 1):
             for piece in compose(view, 1, nest):
                 found.append(Block(piece, sources, expression))
-            check_size(len(found), BLOCK_LIMIT)
+            if len(found) > BLOCK_LIMIT:
+                raise TooFragmented
         return found
 
     def write(self, region: Nest, blocks: list[Block]) -> "Contents":
@@ -73,7 +80,7 @@ class Contents:
         if region == run(self.size, 1):
             return Contents(blocks, self.size, self.dtype)
         kept, replaced, added = self.blocks.copy(), [], []
-        for index in reversed(self._overlapping(span(region, 0))):
+        for index in reversed(self._meeting(*_outline(region, 0))):
             nest, sources, expression = kept[index]
             if (pieces := subtract(nest, region)) != (nest,):
                 added += [Block(piece, sources, expression) for piece in pieces]
@@ -81,27 +88,32 @@ class Contents:
                 replaced.append(index)
                 del kept[index]
         added += blocks
-        contents = Contents(kept + added, self.size, self.dtype)
-        assert self._spans is not None
-        contents._spans = np.hstack([np.delete(self._spans, replaced, 1) if replaced else self._spans, _spans(added)])
+        contents, outlines = Contents(kept + added, self.size, self.dtype), self._outlines
+        assert outlines is not None
+        contents._outlines = np.hstack([np.delete(outlines, replaced, 1) if replaced else outlines, _outlines(added)])
         return contents
 
-    def _overlapping(self, addresses: range) -> list[int]:
-        if self._spans is None:
-            self._spans = _spans(self.blocks)
-        starts, stops = self._spans
-        indices: list[int] = ((starts < addresses.stop) & (stops > addresses.start)).nonzero()[0].tolist()
+    def _meeting(self, start: int, stop: int, pitch: int, width: int) -> list[int]:
+        if self._outlines is None:
+            self._outlines = _outlines(self.blocks)
+        starts, stops, pitches, widths = self._outlines
+        near = ((starts < stop) & (stops > start)).nonzero()[0]
+        if len(near) > _WORTH_INDEXING:
+            common = np.gcd(pitches[near], pitch).clip(1)
+            lead = (start - starts[near]) % common
+            near = near[(lead < widths[near]) | (lead + width > common)]
+        indices: list[int] = near.tolist()
         return indices
 
 
-def _spans(blocks: Iterable[Block]) -> NDArray[np.int64]:
-    return np.array([_bounds(block.nest) for block in blocks], np.int64).reshape(-1, 2).T.copy()
+def _outlines(blocks: Iterable[Block]) -> NDArray[np.int64]:
+    return np.array([_outline(block.nest, 0) for block in blocks], np.int64).reshape(-1, 4).T.copy()
 
 
 @lru_cache(CACHE_SIZE)
-def _bounds(nest: Nest) -> tuple[int, int]:
-    addresses = span(nest, 0)
-    return addresses.start, addresses.stop
+def _outline(nest: Nest, column: int) -> tuple[int, int, int, int]:
+    addresses = span(nest, column)
+    return addresses.start, addresses.stop, *comb(nest, column)
 
 
 def then(blocks: Iterable[Block], operation: Operation) -> list[Block]:
@@ -126,7 +138,7 @@ def elementwise(operation: Operation, operands: Sequence[list[Block]], size: int
     for blocks in others:
         contents, earlier, paired = Contents(blocks, size, operation.dtype), paired, []
         for nest, sources, bound in earlier:
-            for block in contents.near(range(*_bounds(nest))):
+            for block in contents.meeting(nest, 0):
                 for piece in join(nest, 0, block.nest):
                     piece, distinct, reads = _share_reads(piece, sources, block.sources)
                     paired.append((piece, distinct, (*bound, Operand(block.expression, reads))))

@@ -52,7 +52,7 @@ class Source:
     shape: Shape
     dtype: torch.dtype
     origin: Extent | Chunks | Unreadable | Derived | torch.Tensor | None
-    """A tensor is real, flat and on the CPU. None is for a leaf made by hand, whose values are supplied by name."""
+    """A tensor is real and flat. None is for a leaf made by hand, whose values are supplied by name."""
 
     views: Mapping[str, Layout] | None = None
     """Where a file stores views of a shared storage, the source is that storage and these are its named tensors."""

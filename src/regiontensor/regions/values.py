@@ -43,7 +43,7 @@ class Value(NamedTuple):
 
     def blocks_at(self, strides: Shape, offset: int = 0) -> list[Block]:
         """The blocks that write the elements to the ordered view with these `strides` and `offset`."""
-        view = _transfer(self.layout, strides, offset)
+        view = transfer(self.layout, strides, offset)
         return [] if view is None else self.read([view])
 
     def read(self, views: Sequence[Nest]) -> list[Block]:
@@ -129,7 +129,8 @@ def filled(layout: Layout, constant: Operation) -> Value:
 
 
 @lru_cache(CACHE_SIZE)
-def _transfer(layout: Layout, strides: Shape, offset: int) -> Nest | None:
+def transfer(layout: Layout, strides: Shape, offset: int) -> Nest | None:
+    """The view that takes the elements of `layout`, if it has any, to these `strides` and `offset`."""
     if 0 in layout.shape:
         return None
     return coalesce(strided(layout.shape, (offset, strides), (layout.offset, layout.strides)))

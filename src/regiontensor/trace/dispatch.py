@@ -22,12 +22,34 @@ from regiontensor.regions.operations import tensors_in
 from regiontensor.trace import elementwise, indexing, joining  # noqa: F401
 from regiontensor.trace.factories import COMPOSED, compose
 from regiontensor.trace.opaque import defer, run_now, written_tensors
-from regiontensor.trace.tensor import OPERATOR_RULES, RegionTensor, Rule, current, operator_rule
+from regiontensor.trace.tensor import (
+    OPERATOR_RULES,
+    RegionTensor,
+    Rule,
+    function_rule,
+    in_torch,
+    intercepted,
+    operator_rule,
+)
+from regiontensor.trace.values import captured, is_wrapper
 from regiontensor.trace.views import grown, view, view_in_place
 from regiontensor.trace.writes import assign, copy
 
 aten = torch.ops.aten
 _AT_ONCE = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output}
+_MISTOLD = frozenset(
+    {
+        *("native_layer_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
+        *("_batch_norm_with_update", "_batch_norm_no_update", "_embedding_bag", "_embedding_bag_forward_only"),
+        *("max_unpool2d", "linalg_eig", "nonzero_static"),
+    }
+)
+"""Their meta kernels give other shapes, dtypes or strides than the CPU, so they cannot wait."""
+
+_LINEAR_ALGEBRA = (
+    *("svdvals", "eigvals", "eigvalsh", "norm", "matrix_norm", "cond", "matrix_rank", "pinv", "matrix_power"),
+    *("inv", "solve", "cholesky", "lu_factor", "ldl_factor", "tensorinv", "tensorsolve"),
+)
 
 
 def dispatch(operator: OpOverload, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
@@ -44,7 +66,7 @@ def dispatch(operator: OpOverload, arguments: Sequence[Any], keywords: Mapping[s
 RegionTensor._dispatch = dispatch
 
 
-def _meets_real_memory(operator: OpOverload, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+def _meets_real_memory(operator: object, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
     """Whether the call writes to a real tensor, or has an operand that only eager can work with."""
     real = [tensor for tensor in tensors_in((arguments, keywords)) if type(tensor) is not RegionTensor]
     if not real:
@@ -81,9 +103,25 @@ def rule_for(operator: OpOverload) -> Rule:
         and not written_parameters(operator)
     ):
         return compose
-    return run_now if tags & _AT_ONCE or not (returns_tensors(operator) or written_parameters(operator)) else defer
+    if tags & _AT_ONCE or name in _MISTOLD or not (returns_tensors(operator) or written_parameters(operator)):
+        return run_now
+    return defer
 
 
+@function_rule(*[getattr(torch.linalg, name) for name in _LINEAR_ALGEBRA], torch.norm, torch.Tensor.norm)
+@function_rule(torch.nuclear_norm, torch.inverse, torch.Tensor.inverse)
+def _whole(function: Any, *arguments: Any, **keywords: Any) -> Any:
+    """For a subclass, these composites pick an algorithm that rounds otherwise, or check their result at once."""
+    tensors = tensors_in((arguments, keywords))
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return NotImplemented  # eager then picks that algorithm too
+    if any(is_wrapper(tensor) and type(tensor) is not RegionTensor for tensor in tensors):
+        return NotImplemented
+    now = torch.is_autocast_enabled("cpu") or _meets_real_memory(function, arguments, keywords)
+    return (run_now if now else defer)(function, *arguments, **keywords)
+
+
+@in_torch
 def _decompose(operator: OpOverload, *arguments: Any, **keywords: Any) -> Any:
     kernel = composite_kernel(operator)
     assert kernel is not None
@@ -93,14 +131,14 @@ def _decompose(operator: OpOverload, *arguments: Any, **keywords: Any) -> Any:
 def _into_out(operator: OpOverload, *arguments: Any, out: RegionTensor, **keywords: Any) -> Any:
     pure = without_out(operator)
     assert pure is not None
-    result = pure(*arguments, **keywords)
-    if not isinstance(result, RegionTensor) or result.dtype != out.dtype:
+    result = captured(intercepted(pure, *arguments, **keywords))
+    if result.dtype != out.dtype:
         return NotImplemented
     if out.shape != result.shape:
-        grown(out, out._layout._replace(shape=result.shape, strides=result._layout.strides))
+        grown(out, out._layout._replace(shape=result.shape, strides=result.layout.strides))
     if any(isinstance(tensor, RegionTensor) and tensor._storage is out._storage for tensor in tensors_in(arguments)):
         raise unsupported(operator, "`out` shares its storage with an operand, so the result is undefined.")
-    return assign(operator, out, current(result))
+    return assign(operator, out, result)
 
 
 def _refuse(operator: OpOverload, *arguments: Any, **keywords: Any) -> Any:
@@ -110,9 +148,17 @@ def _refuse(operator: OpOverload, *arguments: Any, **keywords: Any) -> Any:
 @operator_rule(aten.native_batch_norm.default)
 def _batch_norm(operator: OpOverload, *arguments: Any) -> Any:
     _, _, _, mean, variance, training, *_ = arguments
-    if training and (mean is not None or variance is not None):
+    if training and RegionTensor in (type(mean), type(variance)):
         raise unsupported(operator, "in training it updates its running statistics behind the dispatcher's back.")
-    return NotImplemented
+    return run_now(operator, *arguments)  # as for `_MISTOLD`
+
+
+@operator_rule(aten._fft_r2c.default, aten._fft_c2r.default)
+def _fourier(operator: OpOverload, tensor: RegionTensor, dimensions: list[int], *arguments: Any) -> Any:
+    """But for the plainest case, the strides of the result depend on the library that torch was built with."""
+    return (defer if len(dimensions) == 1 and tensor.is_contiguous() else run_now)(
+        operator, tensor, dimensions, *arguments
+    )
 
 
 @operator_rule(aten.is_same_size.default)

@@ -1,7 +1,7 @@
 """Elementwise operations that give the same bits on a tile as on the whole tensor, and so stay blocks."""
 
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -10,17 +10,20 @@ import torch
 from regiontensor.algebra.nest import CACHE_SIZE
 from regiontensor.internals import OpOverload, operator_path, out_parameters, parameters, without_out
 from regiontensor.regions.blocks import elementwise, then
+from regiontensor.regions.expressions import Expression, flatten
 from regiontensor.regions.layout import Layout, broadcast, row_major
 from regiontensor.regions.operations import BoundOperator, Operation, Slot, cast, map_arguments
 from regiontensor.regions.values import Value, dense
 from regiontensor.trace.strides import broadcast_shape, copied, iterated
-from regiontensor.trace.tensor import new
+from regiontensor.trace.tensor import CPU, new
 from regiontensor.trace.values import captured, sample
 from regiontensor.trace.views import grown
 from regiontensor.trace.writes import assign, check_fits, check_overlap
 
+aten = torch.ops.aten
+
 Condition = Callable[[dict[str, Any], torch.dtype], bool]
-"""Takes the arguments by name, and the dtype that the kernel computes in."""
+"""Takes samples of the arguments by name, and the dtype that the kernel computes in."""
 
 
 def _always(arguments: dict[str, Any], dtype: torch.dtype) -> bool:
@@ -34,6 +37,12 @@ def _integers(arguments: dict[str, Any], dtype: torch.dtype) -> bool:
 def _unscaled(arguments: dict[str, Any], dtype: torch.dtype) -> bool:
     """Vector code fuses the multiplication by `alpha` with the addition, and scalar code does not."""
     return arguments.get("alpha", 1) == 1 or not dtype.is_floating_point
+
+
+def _whole_exponents(arguments: dict[str, Any], dtype: torch.dtype) -> bool:
+    """Otherwise it goes through a general `pow`."""
+    mantissa, exponent = arguments["self"], arguments["other"]
+    return bool(mantissa.ndim and mantissa.is_floating_point() and not exponent.is_floating_point())
 
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "logical_xor")
@@ -57,17 +66,21 @@ EXACT: dict[str, Condition] = {
     **dict.fromkeys(_CLAMPS, lambda given, dtype: not dtype.is_floating_point or _scalar_bounds(given)),
     "div": lambda given, dtype: given.get("rounding_mode") is None or not dtype.is_floating_point,
     "round": lambda given, dtype: "decimals" not in given,
-    "pow": lambda given, dtype: not isinstance(given["exponent"], Slot) and given["exponent"] in (2, 3, 0.5),
-    "ldexp": _always,
+    "pow": lambda given, dtype: not torch.is_tensor(given["exponent"]) and given["exponent"] in (2, 3, 0.5),
+    "exp2": lambda given, dtype: False,
+    "ldexp": _whole_exponents,
 }
 """By operator name: when its vector and scalar code agree. The tests try each on all kinds of value."""
+
+_POWERS = ("exp2", "pow")
+"""Microscaling formats store a scale as one byte of exponent, so these are worth trying on each of its values."""
 
 _SCALARS_ARE_PARAMETERS = (*_CLAMPS, "pow")
 _UNPROMOTED = {"where": ("condition",), "masked_fill": ("mask", "value"), "ldexp": ("self", "other")}
 
 
 def _scalar_bounds(arguments: dict[str, Any]) -> bool:
-    return not any(isinstance(arguments.get(name), Slot) for name in ("min", "max"))
+    return not any(torch.is_tensor(arguments.get(name)) for name in ("min", "max"))
 
 
 @cache
@@ -89,6 +102,8 @@ class _Recipe(NamedTuple):
     operation: Operation
     layout: Layout
     casts: tuple[Operation | None, ...]
+    exact: bool
+    """On all values. Otherwise it may still be so on the few that an operand can take."""
 
 
 def rule(operator: OpOverload, *arguments: Any, **keywords: Any) -> Any:
@@ -107,6 +122,10 @@ def rule(operator: OpOverload, *arguments: Any, **keywords: Any) -> Any:
     if recipe is None:
         return NotImplemented
     result = combined(recipe.operation, values, recipe.layout, recipe.casts)
+    if not recipe.exact and not all(
+        _agrees_on_every_byte(b.expression, *[s.dtype for s in b.sources]) for b in result.contents.blocks
+    ):
+        return NotImplemented
     if written is None:
         return new(result)
     if not out_parameters(operator) or any(written is argument for argument in given):
@@ -149,11 +168,15 @@ def _recipe(
         out = dict.fromkeys(out_parameters(target[0]), sample(target[1], (1,) if shape else ()))
         if out or samples[0].ndim or not shape:
             BoundOperator(target[0], function.arguments, {**function.keywords, **out})(*samples)
+    given = map_arguments(lambda slot: samples[slot.index], Slot, named)
     if name in _COMPARISONS:
-        common = torch.result_type(*map_arguments(lambda slot: samples[slot.index], Slot, template))
+        common = torch.result_type(*given.values())
     elif dtype == torch.bool and len(layouts) == 1:
         common = layouts[0].dtype
-    if not EXACT[name](named, common) or common.is_complex or any(layout.dtype.is_complex for layout in layouts):
+    exact = EXACT[name](given, common)
+    if not (exact or (name in _POWERS and len(layouts) == 1)) or any(
+        x.is_complex for x in [common, *[own.dtype for own in layouts]]
+    ):
         return None
 
     kept = [slot.index for parameter in _UNPROMOTED.get(name, ()) if isinstance(slot := named[parameter], Slot)]
@@ -168,8 +191,39 @@ def _recipe(
     operands = [copied(layout, common) if wanted else layout for wanted, layout in zip(promoted, layouts)]
     if name not in _SCALARS_ARE_PARAMETERS and not all(isinstance(argument, Slot) for argument in template[:2]):
         operands.append(row_major((), common))
-    layout = (
-        row_major(shape, dtype) if name == "masked_fill" else iterated(operands[:: -1 if name == "rsub" else 1], dtype)
-    )
+    if name == "masked_fill" or operator is aten.pow.Scalar:
+        layout = row_major(shape, dtype)
+    elif name == "ldexp" and layouts[0].shape == shape:
+        layout = copied(layouts[0], dtype)
+    else:
+        layout = iterated(operands[:: -1 if name == "rsub" else 1], dtype)
+    on_tiles = partial(_ldexp, function) if name == "ldexp" else function if shape else partial(_as_tile, function)
     detail = ", ".join([argument.text for argument in described if isinstance(argument, _Scalar)])
-    return _Recipe(Operation(name, function, dtype, detail), layout, tuple(casts))
+    return _Recipe(Operation(name, on_tiles, dtype, detail), layout, tuple(casts), exact)
+
+
+def _as_tile(function: BoundOperator, *tensors: torch.Tensor) -> torch.Tensor:
+    """A later operation may take a view of a 0-d result, and promotion must then see a dimension."""
+    return function(*tensors).reshape(1)  # type: ignore[no-any-return]
+
+
+def _ldexp(function: BoundOperator, mantissa: torch.Tensor, exponent: torch.Tensor) -> torch.Tensor:
+    """It warns if it has to broadcast the mantissa itself."""
+    return function(torch.broadcast_tensors(mantissa, exponent)[0], exponent)  # type: ignore[no-any-return]
+
+
+@lru_cache(1024)
+def _agrees_on_every_byte(expression: Expression, *reads: torch.dtype) -> bool:
+    """Whether `expression` is of one byte, and its last operation gives the same in vector and in scalar code."""
+    if len(reads) != 1 or reads[0].itemsize > 1:
+        return False
+    *earlier, (last, (operand,)) = flatten(expression, 1)
+    registers = [torch.arange(256, dtype=torch.uint8, device=CPU).view(reads[0])]
+    try:
+        for operation, inputs in earlier:
+            registers.append(operation.function(*[registers[register] for register in inputs]))
+        values = registers[operand].expand(256).contiguous()
+        vector, scalar = last.function(values), torch.cat([last.function(value) for value in values.split(1)])
+    except (IndexError, RuntimeError):  # a byte that is no valid index or divisor, or a 0-d operand
+        return False
+    return torch.equal(vector.view(torch.uint8), scalar.view(torch.uint8))

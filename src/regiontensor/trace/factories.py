@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from regiontensor.internals import DispatchMode, OpOverload, portable_kernel
+from regiontensor.internals import OpOverload, portable_kernel
 from regiontensor.regions.blocks import Contents
 from regiontensor.regions.layout import layout_of, reach
-from regiontensor.trace.tensor import RegionTensor, Storage, wrap
+from regiontensor.trace.tensor import Interception, Storage, wrap
 
 aten = torch.ops.aten
 
@@ -32,7 +32,7 @@ _FACTORIES = frozenset(
 )
 
 
-class _SymbolicAllocation(DispatchMode):
+class _SymbolicAllocation(Interception):
     """While it is on, new CPU tensors are symbolic."""
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
@@ -44,27 +44,25 @@ class _SymbolicAllocation(DispatchMode):
                 return wrap(layout, Storage(Contents([], reach(layout), layout.dtype)))
         elif operator.overloadpacket.__name__ in COMPOSED and "out" not in keywords and portable_kernel(operator):
             return compose(operator, *arguments, **keywords)
-        return operator(*arguments, **keywords)
+        return super().__torch_dispatch__(operator, types, arguments, keywords)
+
+
+_allocating = _SymbolicAllocation().call
 
 
 def compose(operator: OpOverload, *arguments: Any, **keywords: Any) -> Any:
     kernel = portable_kernel(operator)
     assert kernel is not None
-    with _SymbolicAllocation():
-        return kernel(*arguments, **keywords)
+    return _allocating(kernel, *arguments, **keywords)
 
 
 class _Tracing(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
         if function in _FACTORIES and keywords.get("out") is None:
-            with _SymbolicAllocation():
-                made = function(*arguments, **keywords)
+            made = _allocating(function, *arguments, **keywords)
             # An empty tensor has nothing to save, and `torch.load` makes one to attach real memory to.
             return made if made.numel() else function(*arguments, **keywords)
-        if function == torch.Tensor.data.__set__ and isinstance(arguments[1], RegionTensor):  # type: ignore[attr-defined]
-            if not isinstance(arguments[0], RegionTensor):
-                return function(arguments[0], arguments[1].materialize())
         return function(*arguments, **keywords)
 
 

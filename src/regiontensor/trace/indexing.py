@@ -19,16 +19,18 @@ from regiontensor.regions.rows import gathered
 from regiontensor.regions.sources import Extent
 from regiontensor.regions.values import Value, dense
 from regiontensor.trace.elementwise import combined
-from regiontensor.trace.joining import wrapped
+from regiontensor.trace.joining import join, wrapped
 from regiontensor.trace.strides import broadcast_shape, iterated
 from regiontensor.trace.tensor import RegionTensor, current, new, operator_rule
 from regiontensor.trace.values import captured, realized
+from regiontensor.trace.views import viewed
 from regiontensor.trace.writes import check_fits
 
 aten = torch.ops.aten
 
 _FEW_RUNS = 64
 _SHORT_ROW = 16
+_LARGEST_TABLE = 1 << 16
 _MASKS, _INTEGERS = (torch.bool, torch.uint8), (torch.int64, torch.int32)
 
 
@@ -137,28 +139,38 @@ def _index(operator: OpOverload, tensor: torch.Tensor, indices: Sequence[torch.T
     layout = layout_of(tensor)
     if (selection := _select(layout, indices)) is None:
         return _look_up(tensor, indices)
-    rest, inner = selection.rest, selection.offsets.shape
-    operands = [rest._replace(shape=selection.shape, strides=selection.around(rest.strides, [0] * len(inner)))]
-    for index in selection.indices:
-        strides = broadcast(layout_of(index), inner).strides
-        operands.append(rest._replace(shape=selection.shape, strides=selection.around([0] * len(rest.shape), strides)))
-    return new(_gather(captured(tensor), selection).laid_out(iterated(operands, layout.dtype)))
+    result = _indexed(selection.rest, selection.position, [layout_of(index) for index in selection.indices])
+    return new(_gather(captured(tensor), selection).laid_out(result))
+
+
+def _indexed(rest: Layout, position: int, indices: Sequence[Layout]) -> Layout:
+    """Eager's kernel iterates over the dimensions that are kept, and over the indices reshaped to lie among them."""
+    inner = broadcast_shape([index.shape for index in indices])
+
+    def around(outer: Sequence[int], middle: Sequence[int]) -> Shape:
+        return torch.Size((*outer[:position], *middle, *outer[position:]))
+
+    operands = [Layout(around(rest.shape, inner), around(rest.strides, [0] * len(inner)), 0, rest.dtype)]
+    for index in indices:
+        operands.append(viewed(aten.view.default, broadcast(index, inner), around([1] * len(rest.shape), inner)))
+    return iterated(operands, rest.dtype)
 
 
 def _look_up(table: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> Any:
     index = indices[0]
     if len(indices) > 1 or not isinstance(index, RegionTensor) or index.dtype not in _INTEGERS:
         return NotImplemented
+    if table.ndim not in (1, 2) or not 0 < table.numel() <= min(_LARGEST_TABLE, _SHORT_ROW * table.shape[0]):
+        return NotImplemented
     if isinstance(table, RegionTensor):
         if table.sources():
             return NotImplemented
         (table,) = realized([current(table)])
-    if table.ndim == 2 and 0 < table.shape[1] <= _SHORT_ROW and table.is_contiguous() and index.is_contiguous():
-        return torch.stack([_look_up(column, indices) for column in table.unbind(1)], -1)
-    if table.ndim != 1:
-        return NotImplemented
-    layout = iterated([index._layout._replace(strides=(0,) * index.ndim), index._layout], table.dtype)
-    return new(combined(lookup(table.detach().clone()), [current(index)], layout, (None,)))
+    result = _indexed(layout_of(table.detach()[0]), 0, [index._layout])
+    each = row_major(index.shape, table.dtype) if table.ndim == 2 else result
+    columns = table.detach().reshape(len(table), -1).unbind(1)
+    found = [new(combined(lookup(column.clone()), [current(index)], each, (None,))) for column in columns]
+    return new(current(join(aten.stack.default, found, -1)).laid_out(result)) if table.ndim == 2 else found[0]
 
 
 @operator_rule(aten.index_select.default)

@@ -3,18 +3,20 @@
 from collections.abc import Sequence
 from functools import lru_cache, reduce
 from math import prod
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 
-from regiontensor.algebra.nest import coalesce, strided
+from regiontensor.algebra.nest import Nest, coalesce, strided
 from regiontensor.internals import OpOverload
 from regiontensor.regions.blocks import Block, then
-from regiontensor.regions.layout import Layout
+from regiontensor.regions.layout import Layout, Shape
 from regiontensor.regions.operations import cast
-from regiontensor.regions.values import dense
+from regiontensor.regions.sources import Source
+from regiontensor.regions.values import dense, transfer
 from regiontensor.trace.strides import copied, like_all
-from regiontensor.trace.tensor import RegionTensor, current, function_rule, new, operator_rule
+from regiontensor.trace.tensor import RegionTensor, current, function_rule, in_torch, new, operator_rule
 from regiontensor.trace.values import captured
 from regiontensor.trace.views import viewed
 from regiontensor.trace.writes import check_cast
@@ -24,21 +26,24 @@ aten = torch.ops.aten
 
 class _Placement(NamedTuple):
     result: Layout
-    strides: tuple[int, ...]
-    """Of each operand in the result's storage."""
-
-    offsets: tuple[int, ...]
+    views: list[Nest | None]
+    """From the storage of each operand into that of the result."""
 
 
 @operator_rule(aten.cat.default, aten.stack.default)
-def _join(operator: OpOverload, tensors: Sequence[torch.Tensor], dim: int = 0) -> RegionTensor:
-    values = [captured(tensor) for tensor in tensors]
-    place = _stacked if operator is aten.stack.default else _concatenated
-    result, strides, offsets = place(tuple([value.layout for value in values]), dim)
+def join(operator: OpOverload, tensors: Sequence[torch.Tensor], dim: int = 0) -> RegionTensor:
+    operands = [tensor if type(tensor) is RegionTensor else new(captured(tensor)) for tensor in tensors]
+    result, views = _placed(operator, tuple([tensor._layout for tensor in operands]), dim)
     blocks: list[Block] = []
-    for value, offset in zip(values, offsets):
-        placed = value.blocks_at(strides, offset)
-        blocks += placed if value.layout.dtype is result.dtype else then(placed, cast(result.dtype))
+    dtype = result.dtype
+    for tensor, view in zip(operands, views):
+        if view is not None:
+            layout, held = tensor._layout, tensor._storage.held
+            if type(held) is Source and layout[3:] == (dtype, False, False) and held.dtype is dtype:
+                blocks.append(Block(view, (held,)))  # tens of thousands of experts come this way
+            else:
+                placed = current(tensor).read([view])
+                blocks += placed if layout.dtype is dtype else then(placed, cast(dtype))
     return new(dense(result, blocks))
 
 
@@ -48,13 +53,21 @@ def _join_at_once(function: Any, *arguments: Any, **keywords: Any) -> Any:
     tensors, *dimension = *arguments, *keywords.values()
     if not arguments or keywords.keys() - {"dim"} or [type(value) for value in dimension] not in ([], [int]):
         return NotImplemented
-    if set(map(type, tensors)) != {RegionTensor} or any(tensor.requires_grad for tensor in tensors):
+    if type(tensors) not in (list, tuple) or set(map(type, tensors)) != {RegionTensor}:
         return NotImplemented
-    return _join(aten.stack.default if function is torch.stack else aten.cat.default, tensors, *dimension)
+    if any(map(attrgetter("requires_grad"), tensors)) or torch.is_autocast_enabled("cpu"):
+        return NotImplemented
+    return join(aten.stack.default if function is torch.stack else aten.cat.default, tensors, *dimension)
 
 
 @lru_cache(256)
-def _concatenated(layouts: tuple[Layout, ...], dimension: int) -> _Placement:
+def _placed(operator: OpOverload, layouts: tuple[Layout, ...], dimension: int) -> _Placement:
+    result, strides, offsets = (_stacked if operator is aten.stack.default else _concatenated)(layouts, dimension)
+    return _Placement(result, [transfer(layout, strides, offset) for layout, offset in zip(layouts, offsets)])
+
+
+def _concatenated(layouts: tuple[Layout, ...], dimension: int) -> tuple[Layout, Shape, Shape]:
+    """The result, the strides of the operands in its storage, and the offset of each."""
     for position, layout in enumerate(layouts):
         if not layout.shape:
             raise RuntimeError(f"zero-dimensional tensor (at position {position}) cannot be concatenated")
@@ -65,7 +78,7 @@ def _concatenated(layouts: tuple[Layout, ...], dimension: int) -> _Placement:
     # Torch lets a tensor of shape (0,) join any others.
     first = next((layout.shape for layout in layouts if layout.shape != (0,)), None)
     if first is None:
-        return _Placement(like_all(layouts, (0,), dtype), (1,), (0,) * len(layouts))
+        return like_all(layouts, (0,), dtype), (1,), (0,) * len(layouts)
     dimension = wrapped(dimension, len(first))
     before, after = first[:dimension], first[dimension + 1 :]
     starts, length = [], 0
@@ -79,11 +92,10 @@ def _concatenated(layouts: tuple[Layout, ...], dimension: int) -> _Placement:
                 )
             length += shape[dimension]
     result = like_all(layouts, (*before, length, *after), dtype)
-    return _Placement(result, result.strides, tuple([start * result.strides[dimension] for start in starts]))
+    return result, result.strides, tuple([start * result.strides[dimension] for start in starts])
 
 
-@lru_cache(256)
-def _stacked(layouts: tuple[Layout, ...], dimension: int) -> _Placement:
+def _stacked(layouts: tuple[Layout, ...], dimension: int) -> tuple[Layout, Shape, Shape]:
     shape = layouts[0].shape
     dimension = wrapped(dimension, len(shape) + 1)
     for position, layout in enumerate(layouts):
@@ -96,10 +108,10 @@ def _stacked(layouts: tuple[Layout, ...], dimension: int) -> _Placement:
         result, strides, offsets = _concatenated(
             tuple([viewed(aten.unsqueeze.default, own, -1) for own in layouts]), -1
         )
-        return _Placement(result, strides[:-1], offsets)
+        return result, strides[:-1], offsets
     result, strides, offsets = _concatenated(layouts, dimension)
     stacked_shape = (*shape[:dimension], len(layouts), *shape[dimension:])
-    return _Placement(viewed(aten.view.default, result, stacked_shape), strides, offsets)
+    return viewed(aten.view.default, result, stacked_shape), strides, offsets
 
 
 def wrapped(dimension: int, rank: int) -> int:
@@ -127,6 +139,7 @@ def _flip(operator: OpOverload, tensor: RegionTensor, dimensions: list[int]) -> 
 
 
 @operator_rule(aten.roll.default)
+@in_torch
 def _roll(
     operator: OpOverload, tensor: torch.Tensor, shifts: list[int], dimensions: Sequence[int] = ()
 ) -> torch.Tensor:
@@ -143,6 +156,7 @@ def _roll(
 
 
 @operator_rule(aten.channel_shuffle.default)
+@in_torch
 def _channel_shuffle(operator: OpOverload, tensor: torch.Tensor, groups: int) -> torch.Tensor:
     if tensor.ndim < 3 or groups <= 0 or tensor.shape[1] % groups:
         raise RuntimeError(f"channel_shuffle cannot divide the channels of {list(tensor.shape)} into {groups} groups")

@@ -6,12 +6,19 @@ from typing import Any
 
 import torch
 
-from regiontensor.internals import OpOverload, operator_path, out_parameters, parameters, written_parameters
+from regiontensor.internals import (
+    OpOverload,
+    operator_path,
+    out_parameters,
+    parameters,
+    structured_kernel,
+    written_parameters,
+)
 from regiontensor.regions.deferred import Call
 from regiontensor.regions.layout import Layout, is_dense, layout_of, reach, row_major
 from regiontensor.regions.operations import BoundOperator, Slot, constant, map_arguments, tensors_in
 from regiontensor.regions.values import Value, filled
-from regiontensor.trace.tensor import RegionTensor, new
+from regiontensor.trace.tensor import Interception, RegionTensor, new
 from regiontensor.trace.values import captured, meta_tensor, realized, sample
 from regiontensor.trace.views import grown
 from regiontensor.trace.writes import assign
@@ -21,7 +28,9 @@ _DRAWS_LIKE = ("rand_like", "randn_like", "randint_like")
 
 
 def written_tensors(operator: object, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[torch.Tensor]:
-    if not isinstance(operator, OpOverload) or not written_parameters(operator):
+    if not isinstance(operator, OpOverload):
+        return tensors_in(keywords.get("out"))
+    if not written_parameters(operator):
         return []
     named = dict(zip(parameters(operator), arguments), **keywords)
     return tensors_in([named.get(name) for name in written_parameters(operator)])
@@ -38,7 +47,7 @@ class _Invocation:
         )
         self.written = sorted({slots[id(tensor)].index for tensor in written_tensors(operator, arguments, keywords)})
         self.name = operator_path(operator)[1] if isinstance(operator, OpOverload) else operator.__name__
-        outs = out_parameters(operator) if isinstance(operator, OpOverload) else ()
+        outs = out_parameters(operator) if isinstance(operator, OpOverload) else ("out",)
         inputs = (
             arguments[self.name in _DRAWS + _DRAWS_LIKE :],
             [keywords[name] for name in keywords if name not in outs],
@@ -88,16 +97,33 @@ class _Outputs:
         return written + [tensor for tensor in tensors_in(result) if not any(tensor is other for other in written)]
 
 
+class _Foretelling(Interception):
+    """Prefers the CPU's own checks and layouts to meta kernels, which import the compiler and often follow CUDA."""
+
+    def __init__(self, allocating: str | None = None) -> None:
+        super().__init__()
+        self._allocating = allocating
+
+    def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords, name = keywords or {}, operator_path(operator)[1].removesuffix("_")
+        if name == self._allocating and (outs := [keywords[out] for out in out_parameters(operator)]):
+            return tuple(outs) if len(outs) > 1 else outs[0]
+        if kernel := structured_kernel(operator):
+            return _Foretelling(name).call(kernel, *arguments, **keywords)
+        return operator(*arguments, **keywords)
+
+
 def defer(operator: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     """Learn the layouts of the results on the meta device, and leave the work for load time."""
     invocation = _Invocation(operator, arguments, keywords)
     tensors, outputs = invocation.tensors, _Outputs(invocation.function, invocation.written)
-    if torch.device(keywords.get("device") or "cpu").type != "cpu":
+    is_free = not any(tensor.numel() for tensor in tensors if isinstance(tensor, RegionTensor))
+    if is_free or torch.device(keywords.get("device") or "cpu").type != "cpu":
         return run_now(operator, *arguments, **keywords)
     metas = [meta_tensor(layout_of(tensor)) for tensor in tensors]
     on_meta = {**invocation.function.keywords, **({"device": "meta"} if "device" in keywords else {})}
     try:
-        result = BoundOperator(operator, invocation.function.arguments, on_meta)(*metas)
+        result = _Foretelling().call(BoundOperator(operator, invocation.function.arguments, on_meta), *metas)
         produced = outputs.among(metas, result)
         foretold = all(
             tensor.is_meta and tensor.layout == torch.strided and not tensor.is_quantized for tensor in produced

@@ -8,11 +8,22 @@ from typing import Any
 import torch
 
 from regiontensor.errors import unsupported
+from regiontensor.internals import before_setting_data
 from regiontensor.regions.blocks import Block
 from regiontensor.regions.deferred import all_blocks, calls_of, in_dependency_order
 from regiontensor.regions.expressions import Expression
 from regiontensor.regions.layout import Layout
-from regiontensor.trace.tensor import RegionTensor, Storage, current, function_rule, rebind, wrap
+from regiontensor.regions.operations import map_arguments
+from regiontensor.trace.tensor import (
+    RegionTensor,
+    Storage,
+    current,
+    function_rule,
+    intercepted,
+    operator_rule,
+    rebind,
+    wrap,
+)
 from regiontensor.trace.values import captured, realized, sample
 
 Tensor: Any = torch.Tensor
@@ -29,10 +40,43 @@ def _set_data(function: Any, tensor: RegionTensor, other: torch.Tensor) -> None:
         raise unsupported("Assigning to .data", "a symbolic tensor can only become another dense CPU tensor.")
 
 
-@function_rule(Tensor.tolist, Tensor.numpy)
+def _lend(old: torch.Tensor, new: torch.Tensor) -> bool:
+    """`real.data = symbolic` takes over whatever memory is under `symbolic`, so read the values into some first."""
+    if (
+        isinstance(new, RegionTensor)
+        and not isinstance(old, RegionTensor)
+        and new.untyped_storage().device.type == "meta"
+    ):
+        Tensor.data.__set__(new, realized([current(new)])[0])
+        new._storage.lent = True
+    return isinstance(old, RegionTensor)
+
+
+before_setting_data(_lend)
+
+
+@operator_rule(torch.ops.aten._has_compatible_shallow_copy_type.default)
+def _is_compatible(operator: Any, old: torch.Tensor, new: torch.Tensor) -> bool:
+    """Under `inference_mode` the same question comes this way."""
+    return _lend(old, new) or not old.is_meta
+
+
+@function_rule(torch.tensor_split, Tensor.tensor_split)
+def _split_at_tensor(function: Any, *arguments: Any, **keywords: Any) -> Any:
+    """It reads the positions straight from their memory."""
+    tensor = arguments[0] if arguments else keywords["input"]
+
+    def read(given: RegionTensor) -> torch.Tensor:
+        return given if given is tensor else realized([current(given)])[0]
+
+    arguments, keywords = map_arguments(read, RegionTensor, (arguments, keywords))
+    return intercepted(function, *arguments, **keywords)
+
+
+@function_rule(Tensor.tolist, Tensor.numpy, Tensor.__array__)
 def _export(function: Any, tensor: RegionTensor, *arguments: Any, **keywords: Any) -> Any:
     result = function(realized([current(tensor)])[0].requires_grad_(tensor.requires_grad), *arguments, **keywords)
-    if function is Tensor.numpy:
+    if function is not Tensor.tolist and not result.flags.owndata:
         result.flags.writeable = False  # in eager, a write to the array would reach the tensor
     return result
 

@@ -1,11 +1,24 @@
 """The tensor class. It holds a layout and a storage, and hands every operation to a registered rule."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 
-from regiontensor.internals import OpOverload, make_wrapper, set_conjugate, set_negative, without_subclasses
+from regiontensor.errors import unsupported
+from regiontensor.internals import (
+    AUTOCAST_KEYS,
+    DispatchMode,
+    OpOverload,
+    make_wrapper,
+    pop_mode,
+    push_mode,
+    set_conjugate,
+    set_negative,
+    without_subclasses,
+)
+from regiontensor.pauses import without_collection
 from regiontensor.plan.destinations import Fresh
 from regiontensor.plan.plan import Plan
 from regiontensor.regions.blocks import Contents
@@ -49,19 +62,24 @@ def operator_rule(*operators: OpOverload) -> Callable[[Rule], Rule]:
 class Storage:
     """What views share. A write replaces the contents, so that values taken earlier stay as they were."""
 
-    __slots__ = ("_contents",)
+    __slots__ = ("held", "lent")
 
-    def __init__(self, contents: Contents | Source) -> None:
-        self._contents = contents
+    def __init__(self, held: Contents | Source) -> None:
+        self.held = held
+        """A source stands for all of itself, which saves making blocks for each tensor of a checkpoint."""
+        self.lent = False
 
     @property
     def contents(self) -> Contents:
-        contents = self._contents
-        return whole(contents) if isinstance(contents, Source) else contents
+        held = self.held
+        return whole(held) if isinstance(held, Source) else held
 
     @contents.setter
     def contents(self, contents: Contents) -> None:
-        self._contents = contents
+        if self.lent:
+            reason = "it became the `.data` of a real tensor, which would not see the write. Assign a clone instead."
+            raise unsupported("Writing to a symbolic tensor", reason)
+        self.held = contents
 
 
 class RegionTensor(torch.Tensor):
@@ -75,13 +93,16 @@ class RegionTensor(torch.Tensor):
     @staticmethod
     def leaf(source: str, shape: Sequence[int], dtype: torch.dtype) -> "RegionTensor":
         """A contiguous tensor with no file behind it, whose values are supplied later under the name `source`."""
-        layout = row_major(torch.empty(tuple(shape), dtype=dtype, device=_META).shape, dtype)
+        layout = row_major(torch.Size(shape), dtype)
+        if min(layout.shape, default=0) < 0:
+            raise ValueError(f"The leaf {source!r} cannot have the shape {list(shape)}.")
         return wrap(layout, Storage(Source(source, layout.shape, dtype, None)))
 
     @property
     def blocks(self) -> list[RegionBlock]:
         """Where the elements come from. No two blocks overlap."""
-        return list(region_blocks(current(self).blocks, self._layout.shape))
+        with without_collection():
+            return list(region_blocks(current(self).blocks, self._layout.shape))
 
     def sources(self) -> set[str]:
         """The names of the stored tensors and leaves that the elements depend on."""
@@ -105,6 +126,11 @@ class RegionTensor(torch.Tensor):
         summary = f"{blocks:,} block{'s' * (blocks != 1)}" + (f" from {listed}" if names else "")
         return f"RegionTensor({list(self._layout.shape)}, {self._layout.dtype}, {summary})"
 
+    def _repr_html_(self) -> str:
+        from regiontensor.trace.picture import picture  # only notebooks need it
+
+        return picture(self)
+
     # Converters ask for these all the time, and torch's own would go round through `__torch_function__`.
     shape = property(lambda self: self._layout.shape)
     dtype = property(lambda self: self._layout.dtype)
@@ -118,23 +144,63 @@ class RegionTensor(torch.Tensor):
             if (rule := FUNCTION_RULES.get(function)) is not None:
                 if (result := rule(function, *arguments, **keywords)) is not NotImplemented:
                     return result
-            return function(*arguments, **keywords)
+            return intercepted(function, *arguments, **keywords)
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:  # type: ignore[override]
+        if len(types) > 1 and not _OURS.issuperset(types):
+            return NotImplemented  # another subclass, such as DTensor, unwraps itself first
         if operator is _DEVICE:
             return CPU
-        if len(types) > 1:
-            return NotImplemented  # another subclass, such as DTensor, unwraps itself first
         with without_subclasses():
             return cls._dispatch(operator, arguments, keywords or {})
+
+
+_OURS = frozenset({RegionTensor, torch.Tensor, torch.nn.Parameter})
+
+
+class Interception(DispatchMode):
+    """A second way to `__torch_dispatch__`. On the usual one, torch first spends half a second importing DTensor."""
+
+    def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if RegionTensor in types:
+            return RegionTensor.__torch_dispatch__(operator, types, arguments, keywords)
+        return operator(*arguments, **(keywords or {})) if _OURS.issuperset(types) else NotImplemented
+
+    def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        push_mode(self)
+        try:
+            return function(*arguments, **keywords)
+        finally:
+            pop_mode(None)
+
+
+intercepted = Interception().call
+
+
+def in_torch(rule: Rule) -> Rule:
+    """Marks a rule that is written in torch calls on its symbolic operands: the mode is off while a rule runs."""
+    return partial(intercepted, rule)
 
 
 def wrap(layout: Layout, storage: Storage) -> RegionTensor:
     """On `meta`, so that no kernel can touch memory, yet reporting `cpu`, so that `device=x.device` makes real data."""
     shape, strides, offset, dtype, conjugate, negative = layout
     tensor: RegionTensor = make_wrapper(
-        RegionTensor, shape, strides, offset, None, dtype, _STRIDED, _META, False, False, None, True
+        RegionTensor,
+        shape,
+        strides,
+        offset,
+        None,
+        dtype,
+        _STRIDED,
+        _META,
+        False,
+        False,
+        None,
+        True,
+        False,
+        AUTOCAST_KEYS,
     )
     tensor._layout = layout
     tensor._storage = storage

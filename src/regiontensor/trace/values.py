@@ -8,9 +8,9 @@ import torch
 from regiontensor.errors import CheckpointError
 from regiontensor.plan.plan import Plan
 from regiontensor.regions.blocks import Contents
-from regiontensor.regions.layout import Layout, layout_of, reach, with_layout
+from regiontensor.regions.layout import Layout, is_writable, reach, with_layout
 from regiontensor.regions.operations import constant
-from regiontensor.regions.sources import in_memory
+from regiontensor.regions.sources import Source
 from regiontensor.regions.values import Value, filled, whole
 from regiontensor.trace.tensor import CPU, RegionTensor, current
 
@@ -31,7 +31,10 @@ def value_of(tensor: object, name: str = _REAL) -> Value:
         raise TypeError(
             f"{name!r} is a {type(tensor).__name__} with no plain array of values. Convert it to one first."
         )
-    return _view_of(tensor.detach().cpu(), copy=False)
+    if not tensor.is_cpu:
+        # Worker threads fetch it a tile at a time, on streams that would not wait for this one.
+        torch.accelerator.current_stream(tensor.device).synchronize()
+    return _view_of(tensor.detach(), copy=False)
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
@@ -50,12 +53,16 @@ def captured(tensor: torch.Tensor) -> Value:
 
 
 def _view_of(tensor: torch.Tensor, copy: bool) -> Value:
-    tensor = tensor.resolve_conj().resolve_neg()
-    if copy and reach(layout_of(tensor)) > 4 * tensor.numel():
-        tensor, copy = tensor.clone(), False
-    layout = layout_of(tensor)._replace(offset=0)
-    flat = tensor.as_strided((reach(layout),), (1,))
-    return Value(layout, whole(in_memory(_REAL, flat.clone() if copy else flat)))
+    if tensor.is_conj() or tensor.is_neg():
+        tensor, copy = tensor.resolve_conj().resolve_neg(), False
+    layout = Layout(tensor.shape, tensor.stride(), 0, tensor.dtype)
+    size = tensor.numel() if tensor.is_contiguous() else reach(layout)
+    flat = tensor.as_strided((size,), (1,))
+    if copy and size > 4 * tensor.numel() and is_writable(layout):
+        # Only the elements are copied. The strides stay, since they decide the layouts and the rounding of results.
+        packed = _view_of(tensor.clone(), copy=False)
+        return Value(layout, Contents(packed.blocks_at(layout.strides), size, layout.dtype))
+    return Value(layout, whole(Source(_REAL, (size,), layout.dtype, flat.clone() if copy else flat)))
 
 
 def realized(values: Sequence[Value]) -> list[torch.Tensor]:

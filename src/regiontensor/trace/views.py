@@ -7,7 +7,7 @@ import torch
 
 from regiontensor.algebra.nest import CACHE_SIZE
 from regiontensor.errors import unsupported
-from regiontensor.internals import OpOverload
+from regiontensor.internals import OpOverload, operator_path, without_out
 from regiontensor.regions.blocks import Contents
 from regiontensor.regions.layout import Layout, layout_of, reach
 from regiontensor.trace.strides import copied
@@ -29,7 +29,8 @@ def view(operator: OpOverload, tensor: RegionTensor, *arguments: Any, **keywords
 
 
 def view_in_place(operator: OpOverload, tensor: RegionTensor, *arguments: Any, **keywords: Any) -> RegionTensor:
-    return rebind(tensor, viewed(operator, tensor._layout, *_hashable(arguments), **keywords), tensor._storage)
+    pure = without_out(operator, operator_path(operator)[1].removesuffix("_")) or operator
+    return rebind(tensor, viewed(pure, tensor._layout, *_hashable(arguments), **keywords), tensor._storage)
 
 
 @lru_cache(CACHE_SIZE)

@@ -23,16 +23,20 @@ from regiontensor.regions.layout import (
 from regiontensor.regions.operations import constant
 from regiontensor.regions.values import Value, filled
 from regiontensor.trace.strides import broadcast_shape, copied
-from regiontensor.trace.tensor import CPU, RegionTensor, current, new, operator_rule
+from regiontensor.trace.tensor import CPU, RegionTensor, current, new, operator_rule, wrap
 from regiontensor.trace.values import captured, sample
 
 aten = torch.ops.aten
+
+_TOLERATE_EXPANDED = ("index_put", "index_fill", "masked_fill")
+"""Eager only warns when these write to an expanded tensor."""
 
 
 def assign(operator: object, tensor: RegionTensor, value: Value) -> RegionTensor:
     """Store `value`, broadcast and cast, in `tensor`."""
     layout = tensor._layout
-    value = _fitted(value, layout)
+    if is_writable(layout) or not any(name in str(operator) for name in _TOLERATE_EXPANDED):
+        value = _fitted(value, layout)
     if not is_writable(layout):
         raise unsupported(operator, "the strides of this view let its elements overlap, so a write has no one result.")
     tensor._storage.contents = current(tensor).assigned(value)
@@ -68,14 +72,15 @@ def check_overlap(operator: object, written: RegionTensor, operand: object) -> N
     target, source = written._layout, operand._layout
     if 0 in target.shape or 0 in source.shape or not is_writable(target):
         return
-    if target.dtype.itemsize == source.dtype.itemsize:
+    both_dense = is_dense(target) and is_dense(source)
+    if target.dtype.itemsize == source.dtype.itemsize and (target.strides == source.strides or not both_dense):
         moving = [dimension for dimension, size in enumerate(target.shape) if size > 1]
         aligned = broadcast(source, target.shape) if len(source.shape) <= len(target.shape) else source
         if aligned.offset == target.offset and all(aligned.strides[d] == target.strides[d] for d in moving):
             return
     if not without_limit(join, footprint(_in_bytes(source)), 0, footprint(_in_bytes(target))):
         return
-    if is_dense(target) and is_dense(source):
+    if both_dense:
         raise RuntimeError(
             "unsupported operation: some elements of the input tensor and the written-to tensor refer to a single "
             "memory location. Please clone() the tensor before performing the operation."
@@ -103,7 +108,7 @@ def copy(operator: OpOverload, tensor: torch.Tensor, source: torch.Tensor, non_b
 
 @operator_rule(aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)
 def _fill(operator: OpOverload, tensor: RegionTensor, *value: Any) -> RegionTensor:
-    layout = without_repeats(tensor._layout)
+    layout = tensor._layout if operator is aten.fill_.Tensor else without_repeats(tensor._layout)
     if value and isinstance(value[0], RegionTensor):
         if value[0].ndim:
             raise RuntimeError(
@@ -112,7 +117,7 @@ def _fill(operator: OpOverload, tensor: RegionTensor, *value: Any) -> RegionTens
         element = current(value[0])
     else:
         element = filled(Layout((), (), 0, layout.dtype), constant(operator(sample(layout.dtype), *value)))
-    assign(operator, tensor.as_strided(layout.shape, layout.strides), element)  # type: ignore[arg-type]
+    assign(operator, wrap(layout, tensor._storage), element)
     return tensor
 
 
