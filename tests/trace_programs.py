@@ -16,6 +16,7 @@ from regiontensor.testing import assert_same_bits, first_difference
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
 DTYPES = [*FLOATS, *FLOATS, *INTEGERS, torch.bool]
+MODULES = {"torch": torch, "F": torch.nn.functional, "np": np, "copy": copy, "inf": math.inf}
 STORED = 4096
 LARGEST = 1500
 UNDEFINED = re.compile("result is undefined|no one result")
@@ -30,7 +31,7 @@ class Program:
         self.lines, self.names = [], []
         self.eager, self.traced = (
             {
-                **{"torch": torch, "F": torch.nn.functional, "np": np, "copy": copy, "inf": math.inf},
+                **MODULES,
                 "leaf": functools.partial(_leaf, tensors),
                 "real": functools.partial(_leaf, stored[0]),
                 "symbolically": symbolically,

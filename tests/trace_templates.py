@@ -10,11 +10,13 @@ VIEWS = _lines("""
     {x}.flatten() ; {x}.flatten({dim}) ; torch.flatten({x}, 0, end_dim={dim}) ; {x}.unflatten({dim}, {factors})
     {x}.view_as({x}) ; {x}.reshape_as({same}) ; torch.ops.aten._unsafe_view({x}.clone(), {reshaped})
     {x}.transpose({dim}, {dim2}) ; torch.swapaxes({x}, axis0={dim}, axis1={dim2}) ; {x}.t() ; {x}.T ; {batch}.mT
-    {batch}.adjoint() ; {matrix}.H ; {x}.permute({permutation}) ; {x}.permute(*{permutation}) ; {x}.movedim({dim}, {dim2})
+    {batch}.adjoint() ; {matrix}.H ; {x}.permute({permutation}) ; {x}.permute(*{permutation})
+    {x}.movedim({dim}, {dim2})
     {x}.squeeze() ; {x}.squeeze({dim}) ; {x}.squeeze({dims}) ; {x}.unsqueeze({new_dim}) ; torch.atleast_3d({x})
     {x}.split({count}, {dim}) ; torch.split({x}, {sections}, dim={dim}) ; {x}.chunk({count}, {dim}) ; {x}.unbind({dim})
     {x}.unsafe_split({count}, {dim}) ; {x}.unsafe_split_with_sizes({sections}, {dim}) ; list({x})
-    {x}.tensor_split({count}, {dim}) ; {x}.tensor_split([{start}, {start2}], {dim}) ; {batch}.hsplit([1]) ; {batch}.vsplit(2)
+    {x}.tensor_split({count}, {dim}) ; {x}.tensor_split([{start}, {start2}], {dim}) ; {batch}.hsplit([1])
+    {batch}.vsplit(2)
     {x}.narrow({dim}, {start}, {length}) ; {x}.select({dim}, {index}) ; {x}[{box}] ; {x}[{box}].T ; {x}[{before}{index}]
     {x}[{start}:{start2}] ; {x}[{index}] ; {x}[{before}slice({offset}, None, {count})] ; {x}[None] ; {x}[...]
     {x}.expand({expanded}) ; {x}.broadcast_to({expanded}) ; torch.broadcast_tensors({x}, {y})
@@ -27,7 +29,8 @@ VIEWS = _lines("""
 
 COPIES = _lines("""
     {x}.contiguous() ; {image}.contiguous(memory_format={memory_format}) ; {x}.clone() ; {x}.cpu()
-    {image}.clone(memory_format={memory_format}) ; {x}.to({dtype}) ; {x}.to('cpu', {dtype}, copy=True) ; {x}.type({dtype})
+    {image}.clone(memory_format={memory_format}) ; {x}.to({dtype}) ; {x}.to('cpu', {dtype}, copy=True)
+    {x}.type({dtype})
     {x}.type_as({same}) ; {x}.to({same}) ; {x}.float() ; {x}.bfloat16() ; copy.deepcopy({x})
     {floats}.to(torch.float8_e4m3fn).to({dtype}) ; {x}.to(dtype={dtype}, memory_format={memory_format})
     torch.cat([{x}, {joinable}], {dim}) ; torch.cat(({x}, {joinable}, {x}), dim={dim}) ; torch.concat([{x}, {same}])
@@ -37,7 +40,8 @@ COPIES = _lines("""
     torch.column_stack([{x}, {same}]) ; torch.block_diag({matrix}, {small})
     {x}.flip({dims}) ; {batch}.fliplr() ; {x}.roll({offset}) ; {x}.roll({offset}, {dim})
     {x}.roll(({offset}, {count}), ({dim}, {dim2})) ; {batch}.rot90({offset}, ({dim}, {other_dim}))
-    {x}.repeat({repeats}) ; {x}.tile({repeats}[1:]) ; {x}.repeat_interleave({count}, {dim}) ; {x}.repeat_interleave({count})
+    {x}.repeat({repeats}) ; {x}.tile({repeats}[1:]) ; {x}.repeat_interleave({count}, {dim})
+    {x}.repeat_interleave({count})
     {x}.repeat_interleave(torch.tensor({flags}, dtype=torch.int64) * 2, {dim}) ; torch.kron({matrix}, {small})
     {vector}.diagflat({offset}) ; {vector}.diag() ; {matrix}.diag({offset}) ; {matrix}.diag_embed({offset})
     F.pad({x}, {pads}) ; F.pad({x}, {pads}, value=3) ; F.pad({image}, (1, 1, 0, 1), mode='circular')
@@ -55,7 +59,8 @@ COPIES = _lines("""
 CONSTANTS = _lines("""
     torch.zeros_like({x}) ; torch.ones_like({x}, dtype={dtype}) ; torch.full_like({x}, {offset})
     torch.empty_like({x}).copy_({fitting}) ; {x}.new_zeros({shape}) ; {x}.new_ones({shape}, dtype={dtype})
-    {x}.new_full({shape}, {count}) ; {x}.new_empty({shape}).fill_({count}) ; {x}.new_empty_strided([2, 3], [1, 2]).zero_()
+    {x}.new_full({shape}, {count}) ; {x}.new_empty({shape}).fill_({count})
+    {x}.new_empty_strided([2, 3], [1, 2]).zero_()
     symbolically(lambda: torch.zeros({shape}, dtype={dtype})) ; symbolically(lambda: torch.ones({shape}))
     symbolically(lambda: torch.full({shape}, {number})) ; symbolically(lambda: torch.empty({x}.shape)).copy_({x})
     torch.cat([{x}, torch.zeros({x}.shape, dtype={x}.dtype, device={x}.device)], {dim})
@@ -75,7 +80,8 @@ ARITHMETIC = _lines("""
     0.3 * {x} + 0.7 * {same} ; {x} * {x} + {x} ; torch.multiply({x}, other={y}) ; {x}.true_divide({number})
     ({element} * {element2}).view(1) * {x} ; {x}.add({number}) ; {integers}.add({integer_operand}, alpha=3)
     -{x} ; abs({x}) ; {x}.reciprocal() ; {x}.exp() ; {x}.log() ; {x}.sqrt() ; {x}.tanh() ; {x}.sign() ; {x}.relu()
-    {x}.floor() ; {x}.ceil() ; {x}.trunc() ; {x}.round() ; {x}.isnan() ; {x}.isfinite() ; {x} ** 2 ; {x}.pow(3) ; {x} ** 0.5
+    {x}.floor() ; {x}.ceil() ; {x}.trunc() ; {x}.round() ; {x}.isnan() ; {x}.isfinite() ; {x} ** 2 ; {x}.pow(3)
+    {x} ** 0.5
     {x}.square() ; {x}.clamp(-1, 2) ; {x}.clip(min={number}) ; {x}.clamp_min({number}) ; {x}.clamp_max({number})
     {integers}.clamp({integer_operand}) ; {integers}.maximum({integer_operand}) ; {integers}.minimum({integer_operand})
     {x} == {y} ; {x} != {number} ; {x} < {y} ; {x} <= {number} ; {x} > {y} ; {x} >= {y}
@@ -95,7 +101,8 @@ WRITES = _lines("""
     {x}.data.narrow({dim}, {start}, {length}).copy_({same}.narrow({dim}, 0, {length})) ; {x}.copy_({x}.transpose(0, -1))
     {x}.narrow({dim}, {start}, {length}).add_({x}.narrow({dim}, 0, {length})) ; {batch}.diagonal().fill_({count})
     {x}.__iadd__({fitting}) ; {x}.__isub__({number}) ; {x}.mul_({fitting}) ; {x}.mul_({x}) ; {floats}.div_({number})
-    {x}[{box}].neg_() ; {x}[{box}].mul_({count}) ; {x}.clamp_(-1, 2) ; {x}.masked_fill_({mask}, {count}) ; {x}.lt_({fitting})
+    {x}[{box}].neg_() ; {x}[{box}].mul_({count}) ; {x}.clamp_(-1, 2) ; {x}.masked_fill_({mask}, {count})
+    {x}.lt_({fitting})
     {integers}.__irshift__(1) ; {integers}.__ixor__({integer_operand}) ; {x}.fill_({number}) ; {x}.fill_({element})
     {x}[{box}].zero_() ; {integers}.numel() and {x}.view({integer_dtype})[..., 1:2].fill_(3)
     torch.add({x}, {y}, out={x}.new_empty(0)) ; torch.mul({same}, {fitting}, out={x}) ; torch.neg({twin}, out={x})
@@ -130,7 +137,8 @@ DEFERRED = _lines("""
 """)
 
 READ_AT_ONCE = _lines("""
-    {x}.tolist() ; {x}.float().numpy().tolist() ; {x}[{box}].item() ; float({element}) ; bool({x}.flatten()[:{count}]) ; int({element} > 0)
+    {x}.tolist() ; {x}.float().numpy().tolist() ; {x}[{box}].item() ; float({element})
+    bool({x}.flatten()[:{count}]) ; int({element} > 0)
     complex({element}) ; [0, 1][({element} > 0).long()] ; format({element}, '.2f') ; torch.equal({x}, {twin})
     {x}.nonzero() ; {x}[{x} > 0] ; real({dtype}, 0, {x}.shape).copy_({x}) ; real({x}.dtype, 0, {x}.shape).add_({x})
     torch.inference_mode()(lambda x, p: setattr(p, 'data', x * 1) or p)({x}, torch.ones(1))
@@ -140,7 +148,8 @@ READ_AT_ONCE = _lines("""
 """)
 
 QUESTIONS = _lines("""
-    {x}.is_same_size({y}) ; {x}.is_pinned() ; {x}.is_contiguous() ; {x}.is_set_to({x}.view_as({x})) ; {x}.is_set_to({x} * 2)
+    {x}.is_same_size({y}) ; {x}.is_pinned() ; {x}.is_contiguous() ; {x}.is_set_to({x}.view_as({x}))
+    {x}.is_set_to({x} * 2)
     {x}.new_tensor([1, 0]) ; {x}.new([1, 0]) ; len({x}) ; {x}.size({dim}) ; tuple({x}.size()) ; {x}.numel() ; {x}.dim()
     {x}.element_size() ; {x}.nbytes ; {x}.type() ; {x}.device ; {x}.is_cpu ; {x}.is_meta ; {x}.is_floating_point()
 """)

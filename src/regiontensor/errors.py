@@ -4,7 +4,9 @@ import os
 import sys
 from types import FrameType
 
-_LIBRARIES = frozenset({"regiontensor", "torch", "einops", "functorch", "safetensors", "numpy", "copy", "contextlib"})
+_LIBRARIES = frozenset(
+    {"regiontensor", "torch", "einops", "functorch", "safetensors", "numpy", "copy", "contextlib", "functools"}
+)
 
 
 class CheckpointError(Exception):

@@ -74,7 +74,7 @@ def before_setting_data(allow: Callable[[torch.Tensor, torch.Tensor], bool]) -> 
 
 class DispatchMode(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

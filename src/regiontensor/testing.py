@@ -155,8 +155,8 @@ def checkpoints(
         names, strategies.lists(strategies.integers(0, 6), max_size=4), min_size=1, max_size=4
     )
     each = drawn if shapes is None else strategies.just(shapes)
-    strategy: SearchStrategy[dict[str, torch.Tensor]]
-    strategy = strategies.builds(build, each, strategies.sampled_from(dtypes), strategies.integers(0, 2**32 - 1))
+    parts = each, strategies.sampled_from(dtypes), strategies.integers(0, 2**32 - 1)
+    strategy: SearchStrategy[dict[str, torch.Tensor]] = strategies.builds(build, *parts)
     return strategy
 
 

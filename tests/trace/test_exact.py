@@ -16,9 +16,14 @@ INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torc
 EIGHT_BITS = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu]
 SCALARS = [0, -0.0, 0.0, 1, 3, -2, 0.3, 1e-40, 70000.5, float("inf"), float("nan"), True]
 
+
+def calls(names, arguments):
+    return [f"torch.{name}({arguments})" for name in names.split()]
+
+
 UNARY = [
-    *(f"torch.{name}(a)" for name in "neg abs reciprocal exp log sqrt tanh sign floor ceil trunc round".split()),
-    *(f"torch.{name}(a)" for name in "isnan relu bitwise_not logical_not".split()),
+    *calls("neg abs reciprocal exp log sqrt tanh sign floor ceil trunc round", "a"),
+    *calls("isnan relu bitwise_not logical_not", "a"),
     *("torch.pow(a, 2)", "torch.pow(a, 3)", "torch.pow(a, 0.5)", "torch.pow(a, 2.0)", "torch.pow(a, 3.0)"),
     *("torch.clamp(a, -0.0, 0.0)", "torch.clamp(a, 0.0, -0.0)", "torch.clamp(a, -2, 3)", "torch.clamp(a, 2, 1)"),
     *(
@@ -29,7 +34,7 @@ UNARY = [
 ]
 POWERS = ["torch.exp2(a)", "torch.pow(2, a)"]
 BINARY = [
-    *(f"torch.{name}(a, b)" for name in "add sub rsub mul div eq ne lt le gt ge maximum minimum".split()),
+    *calls("add sub rsub mul div eq ne lt le gt ge maximum minimum", "a, b"),
     *(f"torch.logical_{name}(a, b)" for name in ("and", "or", "xor")),
     *(f"torch.bitwise_{name}(a, b)" for name in ("and", "or", "xor", "left_shift", "right_shift")),
     *(f"torch.{name}(a, nonzero(b))" for name in ("floor_divide", "remainder", "fmod")),
@@ -113,7 +118,7 @@ def test_powers_stay_blocks_only_where_every_byte_agrees(source):
 
 @pytest.mark.parametrize("source", UNARY)
 def test_unary(source):
-    assert any([check(source, many(dtype)) for dtype in FLOATS + INTEGERS])
+    assert sum(check(source, many(dtype)) for dtype in FLOATS + INTEGERS)
 
 
 @pytest.mark.parametrize("source", BINARY)

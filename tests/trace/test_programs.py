@@ -8,7 +8,7 @@ import os
 
 import pytest
 import torch
-from hypothesis import given, seed, settings
+from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 from trace_programs import Program
@@ -49,7 +49,8 @@ def test_programs_match_eager(stored):
         def teardown(self):
             self.program.check(self.shards)
 
-    run_state_machine_as_test(seed(SEED)(Machine), settings=settings(max_examples=EXAMPLES, stateful_step_count=8))
+    limits = settings(max_examples=EXAMPLES, stateful_step_count=8, phases=[Phase.generate, Phase.shrink])
+    run_state_machine_as_test(seed(SEED)(Machine), settings=limits)
 
 
 @pytest.mark.parametrize("template", EVERYTHING)

@@ -87,7 +87,9 @@ def _select(layout: Layout, given: Sequence[torch.Tensor | None]) -> _Selection 
         offsets = np.zeros(broadcast_shape([index.shape for index in indices.values()]), np.int64)
     except RuntimeError as error:
         raise IndexError("shape mismatch: indexing tensors could not be broadcast together") from error
-    for dimension, index in indices.items() if offsets.size else ():
+    # Eager checks an index only where it fetches an element, or where there are none to choose from.
+    checked = offsets.size and (0 not in layout.shape or any(layout.shape[dimension] == 0 for dimension in indices))
+    for dimension, index in indices.items() if checked else ():
         size, array = layout.shape[dimension], index.numpy().astype(np.int64)
         if (outside := array[(array < -size) | (array >= size)]).size:
             raise IndexError(f"index {outside[0]} is out of bounds for dimension {dimension} with size {size}")
@@ -178,7 +180,7 @@ def _index_select(operator: OpOverload, tensor: torch.Tensor, dimension: int, in
     dimension = wrapped(dimension, tensor.ndim)
     if not tensor.ndim or index.ndim > 1 or index.dtype not in _INTEGERS or (known := _known(index)) is None:
         return NotImplemented
-    if (known < 0).any():
+    if ((known < 0) | (known >= tensor.shape[dimension])).any():
         raise IndexError("index out of range in self")
     selection = _select(layout_of(tensor), [*[None] * dimension, known.reshape(-1)])
     assert selection is not None

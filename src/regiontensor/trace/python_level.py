@@ -3,11 +3,12 @@
 import copy
 import sys
 from collections.abc import Iterable
+from functools import partialmethod
 from typing import Any
 
 import torch
 
-from regiontensor.errors import unsupported
+from regiontensor.errors import UnsupportedRegionOp, unsupported
 from regiontensor.internals import before_setting_data
 from regiontensor.regions.blocks import Block
 from regiontensor.regions.deferred import all_blocks, calls_of, in_dependency_order
@@ -27,6 +28,29 @@ from regiontensor.trace.tensor import (
 from regiontensor.trace.values import captured, realized, sample
 
 Tensor: Any = torch.Tensor
+
+_AUGMENTED = {
+    **{name: name for name in ("add", "sub", "mul", "pow")},
+    "truediv": "div",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
+    **{f"{side[0]}shift": f"bitwise_{side}_shift" for side in ("left", "right")},
+}
+
+
+def _augmented(tensor: RegionTensor, method: Any, other: Any) -> Any:
+    """Torch's own `+=` takes a refusal for any `TypeError`, upon which Python would quietly do `x = x + y` instead."""
+    try:
+        return method(tensor, other)
+    except TypeError as error:
+        if isinstance(error, UnsupportedRegionOp):
+            raise
+        return NotImplemented
+
+
+for _symbol, _name in _AUGMENTED.items():
+    setattr(RegionTensor, f"__i{_symbol}__", partialmethod(_augmented, getattr(Tensor, f"{_name}_")))
 
 
 @function_rule(Tensor.data.__set__)

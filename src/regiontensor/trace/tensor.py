@@ -139,6 +139,8 @@ class RegionTensor(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if len(types) > 1 and not all(issubclass(kind, torch.Tensor) for kind in types):
+            return NotImplemented  # such as the dimensions of functorch.dim, which come back with plain calls
         keywords = keywords or {}
         with without_subclasses():
             if (rule := FUNCTION_RULES.get(function)) is not None:
