@@ -141,6 +141,7 @@ READ_AT_ONCE = _lines("""
     bool({x}.flatten()[:{count}]) ; int({element} > 0)
     complex({element}) ; [0, 1][({element} > 0).long()] ; format({element}, '.2f') ; torch.equal({x}, {twin})
     {x}.nonzero() ; {x}[{x} > 0] ; real({dtype}, 0, {x}.shape).copy_({x}) ; real({x}.dtype, 0, {x}.shape).add_({x})
+    torch.quantize_per_tensor({integers}.float(), 0.3, 0, torch.qint8).int_repr()
     torch.inference_mode()(lambda x, p: setattr(p, 'data', x * 1) or p)({x}, torch.ones(1))
     torch.tensor([{element}, {element2}]) ; np.asarray({integers}).tolist()
     F.batch_norm({batch}.float(), torch.zeros({x}.shape[1]), torch.ones({x}.shape[1]))

@@ -61,15 +61,20 @@ def structured_kernel(operator: OpOverload) -> Callable[..., Any] | None:
     return None
 
 
-def before_setting_data(allow: Callable[[torch.Tensor, torch.Tensor], bool]) -> None:
-    """Ask `allow(old, new)` first in each `old.data = new` that involves the meta device. No other hook sees `new`."""
+def before_setting_data(allow: Callable[[torch.Tensor, torch.Tensor], bool | None]) -> Callable[..., bool]:
+    """Ask `allow(old, new)` in each `old.data = new` that involves the meta device. No other hook sees `new`.
+
+    Where it gives None, torch decides as usual. Returns the function that does both.
+    """
     operator = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     def is_compatible(old: torch.Tensor, new: torch.Tensor) -> bool:
         with without_overrides():
-            return bool(allow(old, new) or operator._op_dk(_COMPOSITE, old, new))
+            allowed = allow(old, new)
+            return bool(operator._op_dk(_COMPOSITE, old, new)) if allowed is None else allowed
 
     _LIBRARY.impl(operator, is_compatible, "AutogradMeta")
+    return is_compatible
 
 
 class DispatchMode(TorchDispatchMode):

@@ -69,12 +69,20 @@ def test_becoming_the_data_of_real_tensors(w, context):
         w.mul_(2)
 
 
+def test_a_module_of_symbolic_parameters_can_move_to_another_device():
+    module = nn.Linear(4, 6, bias=False)
+    module.weight = nn.Parameter(unreadable(6, 4))
+    assert type(module.to("meta").weight) is nn.Parameter and module.weight.is_meta
+
+
 def test_meta_tensors_keep_their_own_rules_for_data():
     tensor = torch.empty(2, device="meta")
     tensor.data = torch.empty(3, device="meta")
     assert tensor.shape == (3,)
     with pytest.raises(RuntimeError, match="incompatible tensor type"):
         torch.zeros(2).data = tensor
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        tensor.data = unreadable(3)
 
 
 def mixture(tensors):

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import regiontensor as rt
 from regiontensor.testing import first_difference
 
-SAMPLES = 16
+SAMPLES = 48
 """For each operator and dtype, spread evenly over its first few hundred."""
 
 

@@ -42,6 +42,7 @@ _MISTOLD = frozenset(
         *("native_layer_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
         *("_batch_norm_with_update", "_batch_norm_no_update", "_embedding_bag", "_embedding_bag_forward_only"),
         *("max_unpool2d", "linalg_eig", "nonzero_static"),
+        *("quantize_per_tensor", "quantize_per_tensor_dynamic", "quantize_per_channel"),
     }
 )
 """Their meta kernels give other shapes, dtypes or strides than the CPU, so they cannot wait."""

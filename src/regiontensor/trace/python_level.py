@@ -57,32 +57,34 @@ for _symbol, _name in _AUGMENTED.items():
 def _set_data(function: Any, tensor: RegionTensor, other: torch.Tensor) -> None:
     if isinstance(other, RegionTensor):
         rebind(tensor, other._layout, other._storage)
-    elif isinstance(other, torch.Tensor) and other.is_cpu and other.layout == torch.strided:
+    elif _is_dense_on_cpu(other):
         layout, contents = captured(other)
         rebind(tensor, layout, Storage(contents))
     else:
         raise unsupported("Assigning to .data", "a symbolic tensor can only become another dense CPU tensor.")
 
 
-def _lend(old: torch.Tensor, new: torch.Tensor) -> bool:
+def _can_set_data(old: torch.Tensor, new: torch.Tensor) -> bool | None:
     """`real.data = symbolic` takes over whatever memory is under `symbolic`, so read the values into some first."""
-    if (
-        isinstance(new, RegionTensor)
-        and not isinstance(old, RegionTensor)
-        and new.untyped_storage().device.type == "meta"
-    ):
+    if isinstance(old, RegionTensor):
+        return _is_dense_on_cpu(new)  # otherwise `Module.to` makes a new parameter
+    if isinstance(new, RegionTensor) and old.is_meta:
+        return False
+    if isinstance(new, RegionTensor) and new.untyped_storage().device.type == "meta":
         Tensor.data.__set__(new, realized([current(new)])[0])
         new._storage.lent = True
-    return isinstance(old, RegionTensor)
+    return None
 
 
-before_setting_data(_lend)
+def _is_dense_on_cpu(tensor: object) -> bool:
+    return isinstance(tensor, RegionTensor) or (
+        isinstance(tensor, torch.Tensor) and tensor.is_cpu and tensor.layout == torch.strided
+    )
 
 
-@operator_rule(torch.ops.aten._has_compatible_shallow_copy_type.default)
-def _is_compatible(operator: Any, old: torch.Tensor, new: torch.Tensor) -> bool:
-    """Under `inference_mode` the same question comes this way."""
-    return _lend(old, new) or not old.is_meta
+# Under `inference_mode` the question skips the hook, and arrives as an operator.
+_ask = before_setting_data(_can_set_data)
+operator_rule(torch.ops.aten._has_compatible_shallow_copy_type.default)(lambda operator, old, new: _ask(old, new))
 
 
 @function_rule(torch.tensor_split, Tensor.tensor_split)
