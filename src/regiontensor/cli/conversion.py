@@ -12,10 +12,11 @@ from regiontensor.checkpoint import open_checkpoint
 from regiontensor.cli.dtypes import cast, main_dtype, set_dtype
 from regiontensor.cli.failures import UsageError
 from regiontensor.cli.functions import Function
-from regiontensor.cli.tables import counted, fold
+from regiontensor.cli.tables import fold
 from regiontensor.formats.validation import parsing
 from regiontensor.storage.file import File
 from regiontensor.trace.tensor import RegionTensor
+from regiontensor.units import counted
 
 CONFIG = "config.json"
 _MOST_UNUSED = 10

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 
 from regiontensor.checkpoint import open_checkpoint
-from regiontensor.cli.tables import counted, dtype_name, fold, printable, total
+from regiontensor.cli.tables import dtype_name, fold, printable, total
 from regiontensor.formats.dtypes import NAMES
 from regiontensor.plan.destinations import Fresh
 from regiontensor.plan.plan import Plan
 from regiontensor.trace.values import value_of
+from regiontensor.units import counted
 
 _BATCH = 1 << 23
 """Elements of each side that are read at once."""

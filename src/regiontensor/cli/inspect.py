@@ -5,9 +5,10 @@ from argparse import Namespace
 
 import torch
 
-from regiontensor.cli.tables import counted, dtype_name, listing, printable, total
+from regiontensor.cli.tables import dtype_name, listing, printable, total
 from regiontensor.formats.checkpoint import read_checkpoint
 from regiontensor.regions.sources import Chunks, Extent, Source, Unreadable
+from regiontensor.units import counted
 
 
 def run(options: Namespace) -> int:

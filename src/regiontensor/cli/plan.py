@@ -9,12 +9,13 @@ import torch
 
 from regiontensor.checkpoint import fresh_outputs
 from regiontensor.cli.conversion import trace
-from regiontensor.cli.tables import counted, fold, listing, total
+from regiontensor.cli.tables import fold, listing, total
 from regiontensor.formats.checkpoint import companion_files
 from regiontensor.plan.plan import Plan
 from regiontensor.regions.expressions import flatten
 from regiontensor.regions.rows import Rows
 from regiontensor.trace.values import value_of
+from regiontensor.units import counted
 
 _HEAD = """<!doctype html>
 <html lang="en">

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from regiontensor.units import size_text
+from regiontensor.units import counted, size_text
 
 _INDEX = re.compile(r"(?<![^._/])(0|[1-9][0-9]{0,8})(?![^._/])")
 
@@ -52,10 +52,6 @@ def printable(text: str) -> str:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def total(tensors: Collection[torch.Tensor]) -> str:

@@ -22,7 +22,7 @@ from regiontensor.regions.layout import Layout, reach, with_layout
 from regiontensor.regions.sources import Extent, Source
 from regiontensor.storage.file import File
 from regiontensor.storage.rows import RowFile
-from regiontensor.units import size_text
+from regiontensor.units import counted, size_text
 
 BUFFER_SIZE = 128 << 20
 
@@ -129,14 +129,17 @@ class Plan:
         """What the plan will do, for people."""
         lines = [
             f"needs {size_text(self.bytes_needed)}",
-            f"reads {size_text(self.bytes_read)} in {self.read_count:,} reads from {len(self.files):,} files",
+            f"reads {size_text(self.bytes_read)} in {counted(self.read_count, 'read')} "
+            f"from {counted(len(self.files), 'file')}",
             f"holds at most {size_text(self.peak_memory)} besides the results",
         ]
         sizes: dict[tuple[str, str], list[int]] = {}
         for operation, line, nbytes in self.deferred:
             sizes.setdefault((operation, line), []).append(nbytes)
         for (operation, line), each in sizes.items():
-            lines.append(f"defers {operation} at {line}: {len(each):,} calls, up to {size_text(max(each))} each")
+            lines.append(
+                f"defers {operation} at {line}: {counted(len(each), 'call')}, up to {size_text(max(each))} each"
+            )
         return "\n".join(lines)
 
     def __repr__(self) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from regiontensor.algebra.nest import CACHE_SIZE, Loop, Nest, count, restrict
 
+_SHORT_STEP = 64
 _TRANSPOSED_RUN = 128
 
 
@@ -48,7 +49,15 @@ def tiles(
     nest: Nest, inputs: tuple[Input, ...], itemsize: int, budget: int
 ) -> tuple[tuple[tuple[int, ...], Tiling], ...]:
     """The starts and tiling of pieces of `nest`, each needing about `budget` bytes at most to read, or to hold."""
+    if transposes(nest):
+        budget *= 4  # whole rows are cheaper to read, and a tile needs many
     return tuple([(piece.starts, _tiling(piece.loops, inputs)) for piece in _split(nest, inputs, itemsize, budget)])
+
+
+def transposes(nest: Nest) -> bool:
+    """Whether neighbours in the destination lie far apart in a source."""
+    loops = nest.loops
+    return len(loops) > 1 and len(loops[-1].steps) > 1 and max(map(abs, loops[-1].steps[1:])) > _SHORT_STEP
 
 
 def _split(nest: Nest, inputs: tuple[Input, ...], itemsize: int, budget: int) -> Iterator[Nest]:

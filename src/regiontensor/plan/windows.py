@@ -7,10 +7,10 @@ from regiontensor.algebra.nest import Nest, coalesce, shift
 from regiontensor.algebra.split import clip
 from regiontensor.plan.destinations import FileRange, Memory
 from regiontensor.plan.tasks import Piece
+from regiontensor.plan.tiles import transposes
 from regiontensor.regions.blocks import Block, Contents
 
 WINDOW = 4 << 20
-_SHORT_RUN = 64
 
 
 class DeviceRange(NamedTuple):
@@ -34,7 +34,7 @@ def windows(outputs: Iterable[tuple[FileRange | Memory, Contents]], largest: int
     for destination, contents in outputs:
         itemsize = contents.dtype.itemsize
         # A transposition reads a run from each source row for each window, so it wants few windows.
-        limit = largest if any(map(_transposes, contents.blocks)) else min(WINDOW, largest)
+        limit = largest if any([transposes(block.nest) for block in contents.blocks]) else min(WINDOW, largest)
         each = max(limit // itemsize, 1)
         for start in range(0, contents.size, each):
             stop = min(start + each, contents.size)
@@ -57,11 +57,6 @@ def windows(outputs: Iterable[tuple[FileRange | Memory, Contents]], largest: int
                 pending = Window(place, nbytes, [piece])
     if pending:
         yield pending
-
-
-def _transposes(block: Block) -> bool:
-    loops = block.nest.loops
-    return len(loops) > 1 and len(loops[-1].steps) > 1 and max(map(abs, loops[-1].steps[1:])) > _SHORT_RUN
 
 
 def _between(contents: Contents, start: int, stop: int, base: int) -> list[Block]:

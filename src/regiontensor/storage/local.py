@@ -132,7 +132,7 @@ class LocalReader(Reader):
         if not hasattr(_thread, "aligned"):
             # One huge page is one segment for the disk to fill, where ordinary pages would be 512.
             memory = np.frombuffer(mmap.mmap(-1, 2 * system.HUGE_PAGE, mmap.MAP_PRIVATE), np.uint8)
-            _thread.aligned = memory[-memory.ctypes.data % system.HUGE_PAGE :][:system.HUGE_PAGE]
+            _thread.aligned = memory[-memory.ctypes.data % system.HUGE_PAGE :][: system.HUGE_PAGE]
             system.advise_huge_pages(_thread.aligned.ctypes.data, system.HUGE_PAGE)
         while position < stop:
             skipped = position % system.PAGE

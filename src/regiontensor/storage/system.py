@@ -108,6 +108,8 @@ def _mapped(descriptor: int, start: int, stop: int) -> Iterator[int | None]:
     try:
         yield address + skipped
     finally:
+        # munmap would hold up every other thread's page faults while it drops the pages. This does not.
+        _libc().madvise(address, length, mmap.MADV_DONTNEED)
         _libc().munmap(address, length)
 
 
