@@ -45,6 +45,7 @@ def run_case(name, path, contenders, runs, check):
     digests = {who: figures["digest"] for who, figures in checked.items() if "digest" in figures}
     if len(set(digests.values())) > 1:
         sys.exit(f"The results of {name} differ: {digests}")
+    set_cached(path, False)  # how a file entered the cache sets the size of its pages there, so it enters one way
     rounds = [{who: run_once(name, who, path, CASES[name].cold) for who in contenders} for _ in range(runs)]
     return {
         who: report.Figures(

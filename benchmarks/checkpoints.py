@@ -93,6 +93,11 @@ def experts(path):
 
 
 @builder
+def experts_tenth(path):
+    mixture(path, layers=1, experts=24, hidden=2048, inner=768, vocabulary=2400)
+
+
+@builder
 def small(path):
     mixture(path, layers=2, experts=8, hidden=128, inner=48, vocabulary=256)
 
@@ -160,8 +165,13 @@ def huge(path):
 
 
 @builder
-def tiny(path):
-    save_shards([{f"tensor.{index}": row for index, row in enumerate(weights(100_000, 8, 16))}], path)
+def tiny(path, count=100_000):
+    save_shards([{f"tensor.{index}": row for index, row in enumerate(weights(count, 8, 16))}], path)
+
+
+@builder
+def tiny_tenth(path):
+    tiny(path, 10_000)
 
 
 @builder

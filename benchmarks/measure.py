@@ -20,9 +20,12 @@ def _counter(file, name):
 
 def warm_memory(size):
     """Virtual machines charge several times as much for memory that they have not touched of late."""
+    cap = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (cap[1], cap[1]))
     with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as memory:
         memory.madvise(mmap.MADV_HUGEPAGE)
         memory[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
+    resource.setrlimit(resource.RLIMIT_DATA, cap)
 
 
 @contextmanager

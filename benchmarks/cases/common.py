@@ -1,9 +1,13 @@
 """What contenders set up alike, outside the timing."""
 
+import os
+
 import torch
 from safetensors.torch import load_file
 
 from benchmarks import conversions
+
+CORES = len(os.sched_getaffinity(0))
 
 
 def files_of(path):

@@ -4,11 +4,10 @@ import mmap
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.cases.common import output_of
+from benchmarks.cases.common import CORES, output_of
 from benchmarks.measure import timed
 
 _CHUNK = 8 << 20
-_CORES = len(os.sched_getaffinity(0))
 
 
 def _chunks(path, fraction, flags):
@@ -27,7 +26,7 @@ def reading(fraction=1.0, cold=False):
     """Positional reads into fresh huge pages."""
 
     def run(path):
-        with timed(), ThreadPoolExecutor(16 if cold else _CORES) as pool:
+        with timed(), ThreadPoolExecutor(16 if cold else CORES) as pool:
             chunks, total = _chunks(path, fraction, os.O_RDONLY | (os.O_DIRECT if cold else 0))
             memory = mmap.mmap(-1, total, mmap.MAP_PRIVATE)
             memory.madvise(mmap.MADV_HUGEPAGE)
@@ -44,7 +43,7 @@ def reading(fraction=1.0, cold=False):
 def copying(path):
     """Copies from file to file within the kernel."""
     output_of(path).mkdir()
-    with timed(), ThreadPoolExecutor(_CORES) as pool:
+    with timed(), ThreadPoolExecutor(CORES) as pool:
         chunks, total = _chunks(path, 1.0, os.O_RDONLY)
         output = os.open(output_of(path) / "copy", os.O_WRONLY | os.O_CREAT)
         os.posix_fallocate(output, 0, total)

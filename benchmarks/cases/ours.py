@@ -1,9 +1,11 @@
 """regiontensor, through each of its interfaces."""
 
+import resource
+
 import torch
 
 from benchmarks import conversions
-from benchmarks.cases.common import allocated_model, destinations, expert_names, output_of
+from benchmarks.cases.common import CORES, allocated_model, destinations, expert_names, output_of
 from benchmarks.measure import timed, timed_process
 from regiontensor import RegionTensor, load, load_into, open_checkpoint, save_checkpoint
 
@@ -25,6 +27,12 @@ def saving(convert):
     return run
 
 
+def capped(path):
+    """File to file through the buffers, in a process whose private memory cannot pass 512 MB, imports included."""
+    resource.setrlimit(resource.RLIMIT_DATA, (512_000_000, resource.RLIM_INFINITY))
+    saving(lambda tensors: conversions.cast(conversions.stack_experts(tensors)))(path)
+
+
 def filling(path):
     model = allocated_model(path)
     with timed():
@@ -40,9 +48,11 @@ def through_dcp(own_reader):
 
         state = destinations(path)
         with timed():
-            reader = RemapStorageReader() if own_reader else dcp.HuggingFaceStorageReader(str(path), thread_count=2)
-            planner = RemapLoadPlanner(conversions.stack_experts(open_checkpoint(path)))
-            dcp.load(state, storage_reader=reader, planner=planner)
+            tensors, reader = open_checkpoint(path), RemapStorageReader()
+            if not own_reader:  # another reader serves only leaves that have no file of their own
+                tensors = {name: RegionTensor.leaf(name, each.shape, each.dtype) for name, each in tensors.items()}
+                reader = dcp.HuggingFaceStorageReader(str(path), thread_count=CORES)
+            dcp.load(state, storage_reader=reader, planner=RemapLoadPlanner(conversions.stack_experts(tensors)))
         return state
 
     return run
@@ -51,10 +61,10 @@ def through_dcp(own_reader):
 def pretrained(path):
     from transformers import Qwen3MoeForCausalLM
 
-    from regiontensor import hf
+    from regiontensor.hf import from_pretrained
 
     with timed():
-        return hf.from_pretrained(Qwen3MoeForCausalLM, path).state_dict()
+        return from_pretrained(Qwen3MoeForCausalLM, path).state_dict()
 
 
 def command_line(path):

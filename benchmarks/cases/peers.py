@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from benchmarks import conversions
-from benchmarks.cases.common import allocated_model, destinations, expert_names, files_of, load_files, output_of
+from benchmarks.cases.common import CORES, allocated_model, destinations, expert_names, files_of, load_files, output_of
 from benchmarks.measure import timed, timed_process
 
 
@@ -100,7 +100,7 @@ def dcp_then_convert(path):
 
     state = {name: torch.empty_like(tensor) for name, tensor in load_files(path).items()}
     with timed():
-        dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(path), thread_count=2))
+        dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(path), thread_count=CORES))
         return conversions.stack_experts(state)
 
 
@@ -118,7 +118,7 @@ def dcp_into_views(path):
                 views |= {
                     f"{prefix}.{expert}.{k}_proj.weight": part for k, part in zip(kinds, matrix.chunk(len(kinds)))
                 }
-        dcp.load(views, storage_reader=dcp.HuggingFaceStorageReader(str(path), thread_count=2))
+        dcp.load(views, storage_reader=dcp.HuggingFaceStorageReader(str(path), thread_count=CORES))
     return state
 
 
@@ -186,7 +186,8 @@ _SCRIPT = """
 import glob, sys
 from safetensors.torch import load_file, save_file
 from benchmarks.conversions import stack_experts
-tensors = {name: tensor for file in glob.glob(sys.argv[1] + "/*.safetensors") for name, tensor in load_file(file).items()}
+files = glob.glob(sys.argv[1] + "/*.safetensors")
+tensors = {name: tensor for file in files for name, tensor in load_file(file).items()}
 save_file(stack_experts(tensors), sys.argv[2] + "/model.safetensors")
 """
 
