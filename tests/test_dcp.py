@@ -15,7 +15,7 @@ from entry_points import ALONE, as_leaves, blanks, convert, dcp_load, load, orig
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
-from stored import assert_same, numbered
+from stored import assert_same, numbered, write_index
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
 from torch.futures import Future
 from trace_programs import DTYPES, STORED, Program
@@ -241,7 +241,7 @@ def test_a_mistake_raises_before_anything_is_written(checkpoint, mistake, reader
 
 def test_what_is_missing_can_be_left_alone():
     target = {"a": torch.zeros(2), "b": torch.zeros(2), "step": 3}
-    with pytest.raises(dcp.CheckpointException, match="Missing: 'step'"):
+    with pytest.raises(dcp.CheckpointException, match="Missing, and not a tensor: 'step'"):
         dcp_load(target, {"a": torch.ones(2), "b": torch.ones(2)}, rt.RemapStorageReader())
     dcp_load(target, {"a": torch.ones(2)}, rt.RemapStorageReader(), allow_partial_load=True)
     assert (target["a"].tolist(), target["b"].tolist(), target["step"]) == ([1, 1], [0, 0], 3)
@@ -287,3 +287,36 @@ def test_a_reader_of_another_checkpoint_is_not_ignored(checkpoint, tmp_path, rea
     with pytest.raises(dcp.CheckpointException, match="other values for 'five'"):
         dcp_load(target, rt.open_checkpoint(checkpoint / kind), reader(str(tmp_path / kind)))
     assert not target["five"].any()
+
+
+@pytest.mark.parametrize("kind", ["hf", "dcp"])
+def test_a_path_of_another_checkpoint_is_not_ignored(checkpoint, tmp_path, kind):
+    write(tmp_path, originals())
+    (tmp_path / "link").symlink_to(checkpoint / kind)
+    converted, target = convert(rt.open_checkpoint(checkpoint / kind)), blanks(convert(originals()))
+    with pytest.raises(dcp.CheckpointException, match="nothing from the checkpoint that RemapStorageReader was given"):
+        dcp_load(target, converted, rt.RemapStorageReader(tmp_path / kind))
+    assert not target["five"].any()
+    dcp_load(target, converted, rt.RemapStorageReader(tmp_path / "link"))
+    assert_same(target, convert(originals()))
+    dcp_load(target, converted | {"five": leaf("five", 5, 7)}, rt.RemapStorageReader(tmp_path / kind))
+
+
+@pytest.mark.parametrize("change", [torch.clone, torch.Tensor.bfloat16, lambda weight: weight.float() * 2])
+def test_a_reader_that_dequantises_is_refused(tmp_path, change):
+    tensors = {"a.weight": numbered(4, 4).to(torch.float8_e4m3fn), "a.weight_scale_inv": torch.full([1, 1], 1e-3)}
+    save_file(tensors, tmp_path / "part.safetensors")
+    write_index(tmp_path, dict.fromkeys(tensors, "part.safetensors"))
+    converted = {"w": change(as_leaves(tensors)["a.weight"])}
+    with pytest.raises(dcp.CheckpointException, match=r"delivers 'a.weight' as torch.float32"):
+        dcp_load(blanks(converted), converted, dcp.QuantizedHuggingFaceStorageReader(str(tmp_path)))
+    dcp_load(target := blanks(converted), converted, dcp.HuggingFaceStorageReader(str(tmp_path)))
+    assert_same(target, {"w": change(tensors["a.weight"])})
+
+
+@pytest.mark.parametrize("entry", ALONE)
+def test_a_load_works_inside_tracing(checkpoint, entry):
+    target = blanks(convert(originals()))
+    with rt.tracing():
+        load(entry, target, checkpoint, convert)
+    assert_same(target, convert(originals()))

@@ -155,6 +155,21 @@ def test_copies_made_by_a_hook_reach_the_module(store):
         rt.load_into(on_meta(Halves), tensors, strict=False)
 
 
+def test_a_copy_that_was_not_filled_does_not_undo_a_tied_load(store):
+    model = tied()
+    model.register_state_dict_post_hook(lambda _, state, *rest: state.update({k: t.clone() for k, t in state.items()}))
+    rt.load_into(model, store({"embed.weight": numbered(6, 4)}), strict=False)
+    assert torch.equal(model.head.weight, numbered(6, 4))
+
+
+def test_a_replaced_meta_parameter_beside_copies(store):
+    model = Halves()
+    model.line = nn.Linear(2, 2, bias=False, device="meta")
+    view = model.line.weight[0]
+    rt.load_into(model, store(dict.fromkeys(["top", "bottom", "line.weight"], numbered(2, 2))))
+    assert view.is_meta and torch.equal(model.line.weight, numbered(2, 2))
+
+
 def test_extra_state_that_is_a_tensor_reaches_the_module():
     class Counting(nn.Module):
         count = 0

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from regiontensor.errors import CheckpointError
+from regiontensor.internals import without_overrides
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -109,9 +110,10 @@ def _call_roll(group: "ProcessGroup") -> None:
 
 @contextmanager
 def communicating() -> Iterator[None]:
-    """Say what a failure of the transport means."""
+    """Say what a failure of the transport means. Its tensors stay real, even inside `tracing()`."""
     try:
-        yield
+        with without_overrides():
+            yield
     except RuntimeError as error:
         raise CheckpointError(
             f"Another rank has died, or did not arrive within the group's timeout: {error}"

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from regiontensor import fingerprints
-from regiontensor.collective import TAG, communicating, from_all, is_on_cpu, place_in, together
+from regiontensor.collective import TAG, communicating, from_all, is_on_cpu, together
 from regiontensor.internals import without_overrides
 from regiontensor.pauses import without_collection
 from regiontensor.plan.destinations import Fresh, Memory
@@ -34,49 +34,51 @@ class _Team(NamedTuple):
     message_size: int
 
 
-def load_together(
-    outputs: Sequence[tuple[str, Value, Any]],
-    finish: Callable[[Mapping[str, torch.Tensor]], None],
-    group: dist.ProcessGroup,
-    progress: Progress | None,
-    **options: Any,
-) -> None:
-    """Like `Plan(outputs, finish=finish, **options).execute(progress=progress)`, on every rank of `group` at once."""
-    rank, _ = place_in(group)
-    with together(group), without_overrides(), without_collection():
-        placed = [(name, value, _allocated(value, destination)) for name, value, destination in outputs]
-        offered, own = _offers(placed)
-    offers = from_all(group, (b"".join(offered), options.get("buffer_size") or BUFFER_SIZE))
-    with together(group), without_overrides(), without_collection():
-        budget, teams = min(size for _, size in offers), []
-        for ranks, held in _holders(offered, [digests for digests, _ in offers]):
-            shares = _shares(held, len(ranks))
-            own += [_part(*part) for part in shares[ranks.index(rank)]]
-            size = max(min(budget // len(ranks), _LARGEST_MESSAGE), 1)
-            if len(ranks) > 1:
-                teams.append(_Team(ranks, [_messages(share, size) for share in shares], size))
-        plan = Plan(own, **options)
-        for file in plan.files:
-            if isinstance(file, Absent):
-                file.open()  # a leaf with no file raises now, before another rank writes
-        on_cpu = is_on_cpu(group)
-        size = max([len(team.ranks) * team.message_size for team in teams], default=0)
-        buffer = torch.empty(
-            size, dtype=torch.uint8, device="cpu" if on_cpu else torch.accelerator.current_accelerator()
-        )
-    with together(group):
-        plan.execute(progress=progress)
-    trade = _Trade(group, buffer)
-    with without_overrides(), torch.inference_mode():
-        for team in teams:
-            for messages in zip_longest(*team.messages):
-                trade.round(team, messages)
-    with together(group):
-        if trade.failure is not None:
-            raise trade.failure
-    with together(group):
-        torch.autograd.graph.increment_version([tensor for _, _, tensor in placed])
-        finish({name: tensor for name, _, tensor in placed})
+class SharedPlan:
+    """Like `Plan`, but every rank of `group` makes it at once, and executes it at once."""
+
+    def __init__(
+        self,
+        outputs: Sequence[tuple[str, Value, Any]],
+        group: dist.ProcessGroup,
+        *,
+        finish: Callable[[Mapping[str, torch.Tensor]], None],
+        **options: Any,
+    ) -> None:
+        self._group, self._finish = group, finish
+        self._teams: list[_Team] = []
+        with together(group), without_overrides(), without_collection():
+            placed = [(name, value, _allocated(value, destination)) for name, value, destination in outputs]
+            self._tensors = {name: tensor for name, _, tensor in placed}
+            offered, own = _offers(placed, fingerprints.Fingerprints(options.get("leaves", {})))
+        offers = from_all(group, (b"".join(offered), options.get("buffer_size") or BUFFER_SIZE))
+        with together(group), without_overrides(), without_collection():
+            rank, budget = dist.get_rank(group), min(size for _, size in offers)
+            for ranks, held in _holders(offered, [digests for digests, _ in offers]):
+                shares = _shares(held, len(ranks))
+                own += [_part(*part) for part in shares[ranks.index(rank)]]
+                size = max(min(budget // len(ranks), _LARGEST_MESSAGE), 1)
+                if len(ranks) > 1:
+                    self._teams.append(_Team(ranks, [_messages(share, size) for share in shares], size))
+            self._own = Plan(own, **options)
+            for file in self._own.files:
+                if isinstance(file, Absent):
+                    file.open()  # a leaf with no file raises now, before another rank writes
+
+    def execute(self, *, progress: Progress | None = None) -> None:
+        with together(self._group):
+            trade = _Trade(self._group, max([len(team.ranks) * team.message_size for team in self._teams], default=0))
+            self._own.execute(progress=progress)
+        with without_overrides(), torch.inference_mode():
+            for team in self._teams:
+                for messages in zip_longest(*team.messages):
+                    trade.round(team, messages)
+        with together(self._group):
+            torch.autograd.graph.increment_version(self._tensors.values())
+            if trade.failure is not None:
+                raise trade.failure
+        with together(self._group):
+            self._finish(self._tensors)
 
 
 def _allocated(value: Value, destination: torch.Tensor | Fresh) -> torch.Tensor:
@@ -86,7 +88,7 @@ def _allocated(value: Value, destination: torch.Tensor | Fresh) -> torch.Tensor:
     return destination.detach()
 
 
-def _offers(outputs: list[_Output]) -> tuple[dict[bytes, _Output], list[_Output]]:
+def _offers(outputs: list[_Output], prints: fingerprints.Fingerprints) -> tuple[dict[bytes, _Output], list[_Output]]:
     """The outputs that can arrive as plain bytes, by fingerprint, and the rest."""
     spans = sorted(
         (tensor.data_ptr(), reach(layout_of(tensor)) * tensor.dtype.itemsize, name) for name, _, tensor in outputs
@@ -97,7 +99,7 @@ def _offers(outputs: list[_Output]) -> tuple[dict[bytes, _Output], list[_Output]
         if start < end:
             overlapping |= {name, furthest}
         end, furthest = max((end, furthest), (start + size, name))
-    offered, rest, prints = {}, [], fingerprints.Fingerprints()
+    offered, rest = {}, []
     for output in outputs:
         name, value, tensor = output
         plain = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg() or name in overlapping)
@@ -165,8 +167,11 @@ def _messages(share: list[tuple[_Output, int, int]], size: int) -> list[Message]
 class _Trade:
     """A rank that fails keeps taking its turns, since its peers wait for them. It tells them afterwards."""
 
-    def __init__(self, group: dist.ProcessGroup, buffer: torch.Tensor) -> None:
-        self._group, self._buffer, self._rank = group, buffer, dist.get_rank(group)
+    def __init__(self, group: dist.ProcessGroup, buffer_size: int) -> None:
+        self._group, self._rank = group, dist.get_rank(group)
+        device = "cpu" if is_on_cpu(group) else torch.accelerator.current_accelerator()
+        with without_overrides():
+            self._buffer = torch.empty(buffer_size, dtype=torch.uint8, device=device)
         self.failure: Exception | None = None
 
     def round(self, team: _Team, messages: Sequence[Message | None]) -> None:

@@ -1,5 +1,6 @@
 """Load tensors into a module or a state dict that exists already."""
 
+import copy
 from collections import Counter
 from collections.abc import Mapping
 from functools import cache, cached_property
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
+    from regiontensor.exchange import SharedPlan
     from regiontensor.shards import Shards
 
 Target = nn.Module | Mapping[str, Any]
@@ -59,14 +61,7 @@ def load_into(
     """
     with together(group):
         filling = Filling(target, tensors, strict, device)
-    if group is None:
-        Plan(filling.outputs, finish=filling.finish, threads=threads, buffer_size=buffer_size).execute(
-            progress=progress
-        )
-    else:
-        from regiontensor.exchange import load_together
-
-        load_together(filling.outputs, filling.finish, group, progress, threads=threads, buffer_size=buffer_size)
+    filling.plan(group, threads=threads, buffer_size=buffer_size).execute(progress=progress)
     return filling.keys
 
 
@@ -91,6 +86,13 @@ class Filling:
                 if strict and any(self.keys):
                     raise CheckpointError(_describe(self.keys, wanted, given, unsaved))
                 self._pair(unsaved | wanted, given, places, chosen)
+
+    def plan(self, group: "ProcessGroup | None", **options: Any) -> "Plan | SharedPlan":
+        if group is None:
+            return Plan(self.outputs, finish=self.finish, **options)
+        from regiontensor.exchange import SharedPlan
+
+        return SharedPlan(self.outputs, group, finish=self.finish, **options)
 
     def _unsaved(self, wanted: Tensors, given: Tensors, computed: Tensors) -> Tensors:
         """The module's tensors outside its state dict that need values, or have `computed` ones to add to `given`."""
@@ -186,10 +188,20 @@ class Filling:
                 [(old, like(old, loaded[name])) for old, name in self._replaced.values() if name in loaded],
             )
         if self._copied:
-            # A state dict hook made copies, which only the module's own loading can put back.
-            self._module.load_state_dict(self._state, strict=False)
+            self._put_back(self._module)
         else:
             run_load_hooks(self._module, Keys(*map(list, self.keys)))
+
+    def _put_back(self, module: nn.Module) -> None:
+        """A state dict hook made copies, which only the module's own loading can put back."""
+        paths = dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
+        # A copy that was not filled would undo the load of a tensor that it is tied to.
+        stale = paths.keys() & self.keys.missing_keys
+        stale |= {name for name, tensor in flattened(self._state).items() if tensor.is_meta}
+        state: Any = copy.copy(self._state)  # which keeps the versions of the modules
+        for name in stale:
+            state.pop(name, None)
+        module.load_state_dict(state, strict=False)
 
 
 def _real_device(device: Device) -> torch.device:

@@ -3,14 +3,15 @@
 import hashlib
 import io
 import pickle
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from regiontensor.regions.expressions import Expression, flatten
+from regiontensor.regions.sources import Source
 from regiontensor.regions.values import Value, is_named
 from regiontensor.storage.local import LocalFile
-from regiontensor.storage.remote import RemoteFile
 
 SIZE = 16
 
@@ -18,7 +19,8 @@ SIZE = 16
 class Fingerprints:
     """Names and shapes would not do: ranks that slice by hand load different values under one name."""
 
-    def __init__(self) -> None:
+    def __init__(self, leaves: Mapping[str, Source]) -> None:
+        self._leaves = leaves
         self._expressions: dict[Expression | None, bytes | None] = {}
 
     def of(self, name: str, value: Value) -> bytes | None:
@@ -29,9 +31,13 @@ class Fingerprints:
                 self._expressions[expression] = _digest(flatten(expression, len(sources)))
             if self._expressions[expression] is None or not all(map(is_named, sources)):
                 return None
-            reads = [(source.name, source.dtype, source.origin) for source in sources]
+            reads = [(source.name, source.dtype, self._origin(source)) for source in sources]
             blocks.append((nest, reads, self._expressions[expression]))
         return _digest((name, value.shape, value.dtype, blocks))
+
+    def _origin(self, source: Source) -> object:
+        """Each rank may find its leaves in a checkpoint of its own."""
+        return source.origin or self._leaves.get(source.name, source).origin
 
 
 class _Pickler(pickle.Pickler):
@@ -45,8 +51,6 @@ class _Pickler(pickle.Pickler):
             # Hosts number one shared file differently. The times tell apart the files that each keeps at one path.
             _, _, *size_and_times = item.version
             return tuple, ([item.name, size_and_times],)
-        if isinstance(item, RemoteFile):
-            return tuple, ([item.name, item.size, getattr(item, "_version", None)],)
         return NotImplemented
 
 

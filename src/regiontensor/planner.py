@@ -2,8 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,16 +13,17 @@ from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
 from regiontensor.checkpoint import fresh_outputs
+from regiontensor.collective import together
 from regiontensor.dcp.delivery import Delivery, sources_of
 from regiontensor.dcp.leaves import in_checkpoint
 from regiontensor.errors import CheckpointError
-from regiontensor.exchange import load_together
+from regiontensor.exchange import SharedPlan
 from regiontensor.filling import Device, Filling, Target
-from regiontensor.formats.checkpoint import read_checkpoint
 from regiontensor.internals import without_overrides
 from regiontensor.keys import flattened, listed
 from regiontensor.pauses import without_collection
 from regiontensor.plan.plan import Plan, Progress
+from regiontensor.regions.sources import Source
 from regiontensor.trace.tensor import RegionTensor, current
 
 _NEEDS_PLANNER = "RemapStorageReader needs `planner=RemapLoadPlanner(tensors)`."
@@ -76,36 +76,45 @@ class RemapLoadPlanner(LoadPlanner):
     ) -> None:
         self._state_dict, self._metadata = state_dict, metadata or Metadata({})
         self._delivery: Delivery | None = None
-        self._run: Callable[[], object] | None = None
+        self._plan: Plan | SharedPlan | None = None
 
     def create_local_plan(self) -> LoadPlan:
         """Every mistake is found here, and `dcp.load` lets no rank write until all have come through."""
-        self._filling = filling = Filling(self._state_dict, self._tensors, strict=False)
-        self._objects = {name: (owner, key) for name, owner, key in _objects(self._state_dict)}
-        self._given = {name: owner[key] for name, owner, key in (_objects(self._tensors) if self._objects else ())}
-        wanted, entries = (
-            [name for name in self._objects if name not in self._given],
-            self._metadata.state_dict_metadata,
-        )
-        stored = [name for name in wanted if isinstance(entries.get(name), BytesStorageMetadata)]
-        missing = filling.keys.missing_keys + sorted(set(wanted).difference(stored))
-        if missing and not self._allow_partial_load:
-            lines = listed("Missing", missing, filling.keys.unexpected_keys)
-            raise CheckpointError("\n".join(["Pass allow_partial_load=True to load only the keys that match.", *lines]))
         if isinstance(reader := self._metadata.storage_data, RemapStorageReader):
-            self._run = reader.prepare(filling, self._options)
+            # With `no_dist` or another group, `dcp.load` would not tell those who are about to wait for this rank.
+            with together(reader.group):
+                self._match()
+                leaves = in_checkpoint(reader.path, self._sources())
+            self._plan = self._filling.plan(reader.group, leaves=leaves, **self._options)
             return LoadPlan([])
+        stored, none = self._match(), torch.Size([0])
         with without_overrides(), without_collection():
-            self._delivery = Delivery(filling.outputs, self._metadata, self._has_leaves, **self._options)
-            none = torch.Size([0])
+            self._delivery = Delivery(self._filling.outputs, self._metadata, self._sources, **self._options)
             objects = [
                 ReadItem(LoadItemType.BYTE_IO, index, none, index, none, none) for index in map(MetadataIndex, stored)
             ]
             return LoadPlan(self._delivery.items() + objects)
 
-    def _has_leaves(self) -> bool:
-        symbolic = [tensor for tensor in flattened(self._tensors).values() if isinstance(tensor, RegionTensor)]
-        return any(source.origin is None for tensor in symbolic for source in sources_of(current(tensor).blocks))
+    def _match(self) -> list[str]:
+        """Find a value for each entry of the state dict. Gives the keys of the objects that the reader is to supply."""
+        self._filling = filling = Filling(self._state_dict, self._tensors, strict=False)
+        self._objects = {name: (owner, key) for name, owner, key in _objects(self._state_dict)}
+        self._given = {name: owner[key] for name, owner, key in (_objects(self._tensors) if self._objects else ())}
+        wanted, entries = self._objects.keys() - self._given.keys(), self._metadata.state_dict_metadata
+        stored = {name for name in wanted if isinstance(entries.get(name), BytesStorageMetadata)}
+        lines = listed("Missing", filling.keys.missing_keys, filling.keys.unexpected_keys)
+        if absent := sorted(wanted - stored):
+            lines += listed("Missing, and not a tensor", absent, self._given.keys() - self._objects.keys())
+            lines.append("Put such values beside the converted tensors, or use a reader that has them.")
+        if lines and not self._allow_partial_load:
+            raise CheckpointError("\n".join(["Pass allow_partial_load=True to load only the keys that match.", *lines]))
+        return sorted(stored)
+
+    def _sources(self) -> Iterator[Source]:
+        """All that the conversion reads, on this rank or on another."""
+        for tensor in flattened(self._tensors).values():
+            if isinstance(tensor, RegionTensor):
+                yield from sources_of(current(tensor).blocks)
 
     def create_global_plan(self, global_plan: list[LoadPlan]) -> list[LoadPlan]:
         return global_plan
@@ -169,17 +178,10 @@ class RemapStorageReader(StorageReader):
         group: ProcessGroup | None = None,
         progress: Progress | None = None,
     ) -> None:
-        self._path, self._group, self._progress = path, group, progress
-
-    def prepare(self, filling: Filling, options: dict[str, Any]) -> Callable[[], object]:
-        """What `read_data` is to run."""
-        options = options | {"leaves": in_checkpoint(None if self._path is None else read_checkpoint(self._path))}
-        if self._group is not None:
-            return partial(load_together, filling.outputs, filling.finish, self._group, self._progress, **options)
-        return partial(Plan(filling.outputs, finish=filling.finish, **options).execute, progress=self._progress)
+        self.path, self.group, self._progress = path, group, progress
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        self._path = checkpoint_id or self._path
+        self.path = checkpoint_id or self.path
 
     def read_metadata(self) -> Metadata:
         # The metadata is all that a planner sees of its reader. It never leaves this rank.
@@ -195,9 +197,9 @@ class RemapStorageReader(StorageReader):
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        if not isinstance(planner, RemapLoadPlanner) or planner._run is None:
+        if not isinstance(planner, RemapLoadPlanner) or planner._plan is None:
             raise TypeError(_NEEDS_PLANNER)
-        planner._run()
+        planner._plan.execute(progress=self._progress)
         done: Future[None] = Future()
         done.set_result(None)
         return done

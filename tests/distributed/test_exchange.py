@@ -7,10 +7,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from entry_points import ALONE, TOGETHER, blanks, convert, load, originals
+import torch.distributed.checkpoint as dcp
+from entry_points import ALONE, TOGETHER, as_leaves, blanks, convert, dcp_load, load, originals
 from ranks import World
 from safetensors.torch import save_file
 from stored import assert_same
+from web_server import WebServer
 
 import regiontensor as rt
 from regiontensor.fingerprints import Fingerprints
@@ -62,7 +64,7 @@ def fingerprint_own_file(directory):
         if rank == dist.get_rank():
             save_file({"w": torch.full([64], float(rank))}, directory / "model.safetensors")
             os.utime(directory / "model.safetensors", (rank, rank))
-            digest = Fingerprints().of("w", value_of(rt.open_checkpoint(directory)["w"]))
+            digest = Fingerprints({}).of("w", value_of(rt.open_checkpoint(directory)["w"]))
         dist.barrier()
     return digest
 
@@ -70,6 +72,43 @@ def fingerprint_own_file(directory):
 def test_other_files_at_one_path_are_not_taken_for_the_same(two, tmp_path):
     first, second = two.run(fingerprint_own_file, tmp_path)
     assert first and second and first != second
+
+
+def fingerprint_url(url, query):
+    tensors = rt.open_checkpoint(f"{url}/hf/model-00001-of-00003.safetensors?{query.format(dist.get_rank())}")
+    return Fingerprints({}).of("w", value_of(tensors["gate"]))
+
+
+@pytest.mark.parametrize(("query", "count"), [("stage=0", 1), ("stage={}", 2)])
+def test_urls_are_the_same_only_with_the_same_query(two, checkpoint, query, count):
+    with WebServer(checkpoint) as server:
+        digests = two.run(fingerprint_url, server.url, query)
+    assert all(digests) and len(set(digests)) == count
+
+
+def fill_from_own_checkpoint(directory):
+    own, path = {"w": torch.full([64], float(dist.get_rank()))}, directory / f"{dist.get_rank()}.safetensors"
+    save_file(own, path)
+    dcp_load(target := blanks(own), as_leaves(own), rt.RemapStorageReader(path, group=dist.group.WORLD))
+    assert_same(target, own)
+
+
+def test_leaves_found_in_other_checkpoints_are_not_taken_for_the_same(two, tmp_path):
+    two.run(fill_from_own_checkpoint, tmp_path)
+
+
+def fill_while_tracing(checkpoint, directory):
+    target = blanks(expected := convert(originals()))
+    converted = convert(rt.open_checkpoint(checkpoint / "hf"))
+    with rt.tracing():
+        rt.load_into(target, converted, group=dist.group.WORLD)
+        rt.save_checkpoint(converted, directory, group=dist.group.WORLD)
+    assert_same(target, expected)
+    assert_same(rt.load(rt.open_checkpoint(directory)), expected)
+
+
+def test_a_group_works_inside_tracing(two, checkpoint, tmp_path):
+    two.run(fill_while_tracing, checkpoint, tmp_path)
 
 
 def fill_overlapping(checkpoint):
@@ -125,6 +164,29 @@ def test_a_failure_on_one_rank_raises_on_all(four, checkpoint, stage, entry):
         assert ("'five' has shape" if stage == "checking" else "the cause") in error
         assert "AssertionError: written" not in error
     four.run(fill_overlapping, checkpoint)  # the ranks are still in step
+
+
+def fail_without_dcp_collectives(checkpoint):
+    planner = rt.RemapLoadPlanner(rt.open_checkpoint(checkpoint / "hf"))
+    reader = rt.RemapStorageReader(group=dist.group.WORLD)
+    dcp.load({"five": torch.zeros(5, 7 + dist.get_rank())}, storage_reader=reader, planner=planner, no_dist=True)
+
+
+def test_a_reader_tells_its_group_what_dcp_would_not(two, checkpoint):
+    assert all("'five' has shape" in error for error in two.errors(fail_without_dcp_collectives, checkpoint))
+
+
+def fail_in_one_pair(checkpoint):
+    pair, _ = dist.new_subgroups(2)
+    leaves = {"w": rt.RegionTensor.leaf("fife" if dist.get_rank() == 3 else "five", [5, 7], torch.float32)}
+    target = {"w": torch.zeros(5, 7), "step": 0}
+    with pytest.raises(dcp.CheckpointException, match="'fife' is not in"):
+        dcp_load(target, leaves | {"step": 1}, rt.RemapStorageReader(checkpoint / "hf", group=pair))
+    assert not target["w"].any() and target["step"] == 0
+
+
+def test_a_mistake_in_one_group_stops_the_others_before_they_write(four, checkpoint):
+    four.run(fail_in_one_pair, checkpoint)
 
 
 def die(where, victim, checkpoint):

@@ -11,6 +11,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 from regiontensor.dcp.leaves import ReaderChunk, in_metadata
 from regiontensor.dcp.requests import Request, Requests
 from regiontensor.errors import CheckpointError
+from regiontensor.internals import without_overrides
 from regiontensor.plan.destinations import Fresh, Memory, writable_bytes
 from regiontensor.plan.plan import BUFFER_SIZE, Plan
 from regiontensor.plan.schedule import Output
@@ -21,23 +22,40 @@ from regiontensor.regions.sources import Chunks, Extent, Source
 from regiontensor.regions.values import Value, whole
 from regiontensor.storage.spool import Spool
 
-_CPU = torch.device("cpu")
 _SAMPLE_LENGTH = 256
 _LARGEST_SAMPLED_CHUNK = 16 << 20
+
+
+class _Unconverted(torch.Tensor):
+    """Room for quantised values. `QuantizedHuggingFaceStorageReader` promises those, and copies dequantised ones in."""
+
+    chunk_of_reader: ReaderChunk
+
+    def detach(self) -> "_Unconverted":
+        return self
+
+    def copy_(self, other: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+        chunk = self.chunk_of_reader
+        if other.dtype not in (chunk.dtype, self.dtype):
+            raise CheckpointError(
+                f"The reader delivers {chunk.name!r} as {other.dtype}, but its metadata says {chunk.dtype}. "
+                "Use a reader that does not dequantise, and apply the scales in the conversion."
+            )
+        return super().copy_(other, non_blocking)
 
 
 class Delivery:
     """Plans every output, and evaluates each part as soon as its last box has arrived.
 
     Args:
-        has_leaves: Whether the conversion has any leaf, on this rank or on another.
+        used: Gives all that the conversion reads, on this rank or on another.
         options: For each `Plan`.
     """
 
     def __init__(
-        self, outputs: Iterable[Output], metadata: Metadata, has_leaves: Callable[[], bool], **options: Any
+        self, outputs: Iterable[Output], metadata: Metadata, used: Callable[[], Iterable[Source]], **options: Any
     ) -> None:
-        self._options, self._has_leaves = options, has_leaves
+        self._options, self._used = options, used
         self._budget = (options["buffer_size"] or BUFFER_SIZE) // 2
         own, delivered, placed, stored = [], [], [], []
         for output in outputs:
@@ -85,26 +103,28 @@ class Delivery:
 
     def resolve(self, item: ReadItem) -> torch.Tensor:
         request = self._request(item)
-        if request.place is not None:
-            return request.place
-        memory = Memory(row_major(request.source.shape, request.source.dtype), _CPU)
-        memory.prepare()
-        return self._staging.setdefault(request, memory.release())
+        with without_overrides():
+            if request.place is None and request not in self._staging:
+                self._staging[request] = torch.empty(request.source.shape, dtype=request.chunk.dtype, device="cpu")
+            tensor = self._staging[request] if request.place is None else request.place
+            if request.chunk.dtype.itemsize == 1:
+                tensor = tensor.as_subclass(_Unconverted)
+                tensor.chunk_of_reader = request.chunk
+        return tensor
 
     def commit(self, item: ReadItem, tensor: torch.Tensor) -> None:
-        request = self._request(item)
-        resolved = self._staging[request] if request in self._staging else self.resolve(item)
-        self._staging.pop(request, None)
-        if tensor.data_ptr() != resolved.data_ptr():  # the reader kept the values in a tensor of its own
-            resolved.copy_(tensor)
-        if request.place is not None:
-            return
-        # Plans start threads of their own, and deferred calls set the default dtype of the whole process.
-        with self._lock:
-            if request in self._samples:
-                self._compare(request, resolved)
-            else:
-                self._arrive(request, resolved.view(-1))
+        request, resolved = self._request(item), self.resolve(item)
+        with without_overrides():
+            if tensor.data_ptr() != resolved.data_ptr():  # the reader kept the values in a tensor of its own
+                resolved.copy_(tensor)
+            if request.place is not None:
+                return
+            # Plans start threads of their own, and deferred calls set the default dtype of the whole process.
+            with self._lock:
+                if request in self._samples:
+                    self._compare(request, self._staging.pop(request))
+                else:
+                    self._arrive(request, self._staging.pop(request).view(-1))
 
     def _request(self, item: ReadItem) -> Request:
         assert item.dest_index.index is not None
@@ -131,7 +151,8 @@ class Delivery:
     def _compare(self, request: Request, found: torch.Tensor) -> None:
         expected = Plan([("sample", self._samples[request], Fresh())]).execute()["sample"]
         same = (expected.shape, expected.dtype) == (found.shape, found.dtype)
-        if not (same and writable_bytes(expected) == writable_bytes(found)) and not self._has_leaves():
+        same = same and writable_bytes(expected) == writable_bytes(found)
+        if not same and all(source.origin is not None for source in self._used()):
             raise CheckpointError(
                 f"The reader has other values for {request.chunk.name!r} than the checkpoint that was opened, and "
                 "opened tensors always come from their own files. To load the reader's checkpoint, open that one or "

@@ -1,15 +1,19 @@
 """Finding the leaves that users made by hand, in a checkpoint or in the metadata of a storage reader."""
 
-from collections.abc import Callable, Iterator, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any, NoReturn
 
 import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex, TensorStorageMetadata
 
 from regiontensor.errors import CheckpointError
+from regiontensor.formats.checkpoint import read_checkpoint
 from regiontensor.formats.chunks import join_chunks
 from regiontensor.keys import suggestion
 from regiontensor.regions.layout import row_major
+from regiontensor.regions.rows import Rows
 from regiontensor.regions.sources import Chunk, Chunks, Extent, Source, Unreadable
 from regiontensor.storage.file import File
 
@@ -56,9 +60,32 @@ def in_metadata(metadata: Metadata) -> Leaves:
     return Leaves(metadata.state_dict_metadata, _from_metadata, "the reader's metadata")
 
 
-def in_checkpoint(sources: Mapping[str, Source] | None) -> Leaves:
-    place = "a file: give RemapStorageReader the path of a checkpoint" if sources is None else "the reader's checkpoint"
-    return Leaves(sources or {}, _from_checkpoint, place)
+def in_checkpoint(path: str | os.PathLike[str] | None, used: Iterable[Source]) -> Leaves:
+    """Refuses a checkpoint that would be ignored, since the conversion has `used` only the files of another."""
+    if path is None:
+        return Leaves({}, _from_checkpoint, "a file: give RemapStorageReader the path of a checkpoint")
+    sources, resolve, other = read_checkpoint(path), cache(os.path.realpath), None
+    files = {resolve(name) for name in map(_file_name, sources.values()) if name}
+    for source in used:
+        name = _file_name(source)
+        if source.origin is None or (name and resolve(name) in files):
+            other = None
+            break
+        other = other or name
+    if other:
+        raise CheckpointError(
+            f"The conversion reads {other}, and nothing from the checkpoint that RemapStorageReader was given. "
+            "Opened tensors always come from their own files: open the reader's checkpoint, or give it no path."
+        )
+    return Leaves(sources, _from_checkpoint, "the reader's checkpoint")
+
+
+def _file_name(source: Source) -> str | None:
+    place: object = source.origin
+    if isinstance(place, Chunks) and place.chunks:
+        place = place.chunks[0]
+    extent = place.extent if isinstance(place, Chunk | Rows) else place
+    return extent.file.name if isinstance(extent, Extent) else None
 
 
 def _from_metadata(name: str, entry: object) -> Source:
