@@ -259,6 +259,7 @@ def test_extra_files_need_plain_names(tmp_path, name):
 
 
 def test_a_directory_in_the_way_is_not_deleted(tmp_path):
+    (tmp_path / "model.safetensors").mkdir()
     rt.save_checkpoint(weights(), tmp_path / "model.safetensors")
     with pytest.raises(rt.CheckpointError, match="is a directory"):
         rt.save_checkpoint(weights(1), tmp_path, overwrite=True)
@@ -293,10 +294,22 @@ def test_a_mistake_is_named_and_leaves_nothing(tmp_path, make):
 def test_a_destination_must_be_a_local_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("file").write_bytes(b"mine")
-    for destination in ["file", "file/out", "", "memory://out"]:
-        with pytest.raises(rt.CheckpointError, match=r"Cannot write .*file|mounted file system"):
+    for destination in ["file", "file/out", "", "memory://out", Path("memory://out"), "new.safetensors"]:
+        with pytest.raises(rt.CheckpointError, match=r"Cannot write .*file|mounted file system|a slash|names a file"):
             rt.save_checkpoint(weights(), destination, overwrite=True)
     assert contents(tmp_path) == {"file": b"mine"}
+
+
+def test_a_module_in_place_of_its_tensors(tmp_path):
+    for action in (rt.load, lambda module: rt.save_checkpoint(module, tmp_path)):
+        with pytest.raises(TypeError, match=r"not a Linear. Pass its `state_dict\(\)`"):
+            action(torch.nn.Linear(1, 1))
+
+
+def test_a_muddled_checkpoint_is_still_one(tmp_path):
+    (tmp_path / "llama-00001-of-00002.safetensors").write_bytes(b"mine")
+    with pytest.raises(rt.CheckpointError, match="already holds a checkpoint"):
+        rt.save_checkpoint(weights(), tmp_path)
 
 
 def test_a_source_replaced_since_opening_saves_nothing(tmp_path):

@@ -1,5 +1,6 @@
 """A loopback HTTP server for a directory, with the faults of real ones."""
 
+import gzip
 import json
 import threading
 import time
@@ -16,8 +17,13 @@ class WebServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.root, self.url = root, f"http://127.0.0.1:{self.server_port}"
         self.latency, self.ranges, self.lengths, self.absent_status = 0.0, True, True, 404
+        self.compressed, self.redirect = False, ""
+        """Whether files are stored gzipped, and the server that requests for files are sent on to."""
+        self.listing_type = "text/html"
         self.faults: list[int | str] = []
         """What the next requests meet: a status, "drop" before the response, or "cut" within its body."""
+        self.barriers: list[threading.Barrier] = []
+        """What the next requests wait at."""
         self.requests: list[BaseHTTPRequestHandler] = []
         self.bytes_sent = self.waiting = self.most_waiting = 0
         self.lock = threading.Lock()
@@ -39,8 +45,11 @@ class _Handler(BaseHTTPRequestHandler):
         with server.lock:
             server.requests.append(self)
             self.fault = server.faults.pop(0) if server.faults else None
+            barrier = server.barriers.pop(0) if server.barriers else None
             server.waiting += 1
             server.most_waiting = max(server.most_waiting, server.waiting)
+        if barrier:
+            barrier.wait()
         time.sleep(server.latency)
         with server.lock:
             server.waiting -= 1
@@ -54,11 +63,15 @@ class _Handler(BaseHTTPRequestHandler):
             return 200, json.dumps(self.hub_listing() if "/tree/" in name else {"id": "owner/model"}).encode(), {}
         path = self.server.root / name.removeprefix("/owner/model/resolve/main").lstrip("/")
         if path.is_dir():
-            return 200, b"<html></html>", {"Content-Type": "text/html"}
+            return 200, b"<html></html>", {"Content-Type": self.server.listing_type}
         if not path.exists():
             return self.server.absent_status, b"", {}
+        if self.server.redirect:
+            return 302, b"", {"Location": self.server.redirect + self.path}
         data = path.read_bytes()
         headers = {"ETag": f'"{hash(data)}"'}
+        if self.server.compressed:
+            data, headers["Content-Encoding"] = gzip.compress(data, mtime=0), "gzip"
         if not self.server.ranges or "Range" not in self.headers:
             return 200, data, headers
         first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 
 from regiontensor.formats.checkpoint import read_checkpoint
+from regiontensor.keys import check_dict
 from regiontensor.pauses import without_collection
 from regiontensor.plan.destinations import Fresh
 from regiontensor.plan.plan import Plan, Progress
@@ -50,6 +51,7 @@ def load(
 
 
 def fresh_outputs(tensors: Mapping[str, torch.Tensor], device: torch.device | str | int = "cpu") -> list[Output]:
+    check_dict(tensors)
     # Allocating settles which device "cuda" means, which worker threads would not know.
     destination = Fresh(torch.empty(0, device=device).device)
     if destination.device.type == "meta":

@@ -16,6 +16,12 @@ class Keys(NamedTuple):
     unexpected_keys: list[str]
 
 
+def check_dict(tensors: object) -> None:
+    if not isinstance(tensors, Mapping):
+        way_out = " Pass its `state_dict()`." if isinstance(tensors, torch.nn.Module) else ""
+        raise TypeError(f"Expected a dict of tensors, not a {type(tensors).__name__}.{way_out}")
+
+
 def flattened(state: Mapping[Any, Any]) -> dict[str, torch.Tensor]:
     """The tensors of nested dicts and lists, under dotted keys."""
     found: dict[str, torch.Tensor] = {}
@@ -30,8 +36,7 @@ def flattened(state: Mapping[Any, Any]) -> dict[str, torch.Tensor]:
             elif isinstance(entry, torch.nn.Module):
                 raise TypeError(f"'{prefix}{key}' is a module inside a dict. Pass it alone, or its `state_dict()`.")
 
-    if not isinstance(state, Mapping):
-        raise TypeError(f"Expected a dict of tensors, not a {type(state).__name__}.")
+    check_dict(state)
     visit(state.items(), "")
     return found
 

@@ -13,10 +13,12 @@ from regiontensor.collective import from_first, place_in, together
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.replacing import check_extra_name, replacement
 from regiontensor.formats.writing import INDEX_FILE, Description, Shard, index_of, lay_out, parse_size
+from regiontensor.keys import check_dict
 from regiontensor.pauses import without_collection
 from regiontensor.plan.destinations import FileRange
 from regiontensor.plan.plan import Plan
 from regiontensor.storage.commit import Staging
+from regiontensor.storage.directory import is_url
 from regiontensor.trace.values import Value, value_of
 
 if TYPE_CHECKING:
@@ -78,6 +80,7 @@ def write_checkpoint(
     """
     rank, rank_count = place_in(group)
     with together(group), without_collection():
+        check_dict(tensors)
         path, shard_size = local_path(directory), parse_size(max_shard_size)
         for name in extra_files:
             check_extra_name(name)
@@ -128,10 +131,13 @@ def converted_already(directory: Path) -> CheckpointError:
 
 def local_path(directory: str | os.PathLike[str]) -> Path:
     text = os.fspath(directory)
-    if not text or "://" in text:
+    if not text or is_url(text):
         # A URL is not quoted, since it may hold credentials.
         raise CheckpointError("Saving needs the path of a directory on a mounted file system. Save there, then upload.")
-    return Path(text).expanduser().absolute()
+    path = Path(text).expanduser().absolute()
+    if not os.path.isdir(path) and (path.suffix == ".safetensors" or os.path.isfile(path)):
+        raise CheckpointError(f"{path} names a file. Give a directory: the files in it get their standard names.")
+    return path
 
 
 def _check_agreement(own: Sequence[Description], first: Sequence[Description], own_size: int, first_size: int) -> None:

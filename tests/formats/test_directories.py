@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -168,19 +169,37 @@ def test_an_interrupted_save(tmp_path):
     assert_refused(tmp_path, "interrupted", "Rerun")
 
 
-def test_a_save_between_two_headers_gives_no_mixture(tmp_path, monkeypatch):
+@pytest.mark.parametrize("step", ["_read_weight_map", "read_safetensors"])
+@pytest.mark.parametrize("more", [{}, {"bias": numbered(1)}])
+def test_a_save_while_opening_gives_no_mixture_and_no_part(tmp_path, monkeypatch, step, more):
     write_shards(tmp_path / "model", *SHARDS)
-    write_shards(tmp_path / "new", STALE, {"scale": numbered(1)})
-    read_safetensors = reading.read_safetensors
+    new = write_shards(tmp_path / "new", STALE, {"scale": numbered(1), **more})
+    read = getattr(reading, step)
 
-    def read_then_replace(file, start):
-        header = read_safetensors(file, start)
+    def read_then_replace(*arguments):
+        result = read(*arguments)
         for path in (tmp_path / "new").iterdir():
             os.replace(path, tmp_path / "model" / path.name)
-        return header
+        return result
 
-    monkeypatch.setattr(reading, "read_safetensors", read_then_replace)
-    assert_refused(tmp_path / "model", INDEX, "was changed")
+    monkeypatch.setattr(reading, step, read_then_replace)
+    if step == "_read_weight_map" and not more:
+        assert_holds(tmp_path / "model", new)
+    else:
+        with pytest.raises(rt.CheckpointError, match="was changed"):
+            rt.load(rt.open_checkpoint(tmp_path / "model"))
+
+
+def test_a_variant_does_not_outrank_the_weights_in_the_older_format(tmp_path):
+    save_file(STALE, tmp_path / "diffusion_pytorch_model.fp16.safetensors")
+    torch.save(SHARDS[1], tmp_path / "diffusion_pytorch_model.bin")
+    assert_holds(tmp_path, SHARDS[1])
+
+
+def test_a_url_that_went_through_pathlib_is_not_quoted():
+    with pytest.raises(rt.CheckpointError, match="lost a slash") as caught:
+        rt.open_checkpoint(Path("http://alice:hunter2@127.0.0.1/model?signature=sesame"))
+    assert not any(word in str(caught.value) for word in ("hunter2", "sesame"))
 
 
 def test_paths_that_hold_no_checkpoint(tmp_path):

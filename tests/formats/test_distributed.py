@@ -114,6 +114,23 @@ def test_compressed_chunks_fail_only_when_used(tmp_path):
         checkpoint["edited"].materialize()
 
 
+def save_rows(path, rows, start):
+    save_file({"weight": rows}, path, {"DCP_SHARDING_INFO": json.dumps({"weight": {"saved_offsets": [start, 0]}})})
+
+
+def test_rank_files_of_two_saves(tmp_path):
+    for count in (1, 2):
+        save_rows(tmp_path / f"shard-00001-model-00001-of-{count:05}.safetensors", numbered(2, 2, start=count), 0)
+    assert_refused(tmp_path, "several saves")
+
+
+def test_an_indexed_file_that_holds_one_ranks_piece(tmp_path):
+    dcp.save({"weight": numbered(4, 2)}, storage_writer=dcp.HuggingFaceStorageWriter(tmp_path))
+    assert_holds(tmp_path, {"weight": numbered(4, 2)})
+    save_rows(tmp_path / "model-00001-of-00001.safetensors", numbered(4, 2)[2:], 2)
+    assert_refused(tmp_path, "one rank's piece of 'weight'", "save_distributed=True")
+
+
 @pytest.mark.parametrize(
     ("rows", "cause"),
     [
@@ -125,9 +142,7 @@ def test_compressed_chunks_fail_only_when_used(tmp_path):
 def test_chunks_must_cover_their_tensor_once(tmp_path, rows, cause):
     whole = numbered(5, 2)
     for rank, (start, stop) in enumerate(rows, 1):
-        metadata = {"DCP_SHARDING_INFO": json.dumps({"weight": {"saved_offsets": [start, 0]}})}
-        path = tmp_path / f"shard-{rank:05}-model-00001-of-00001.safetensors"
-        save_file({"weight": whole[start:stop]}, path, metadata)
+        save_rows(tmp_path / f"shard-{rank:05}-model-00001-of-00001.safetensors", whole[start:stop], start)
     if cause:
         assert_refused(tmp_path, str(tmp_path), "'weight'", cause)
     else:

@@ -1,5 +1,7 @@
+import gzip
 import json
 import os
+import pickle
 import tracemalloc
 
 import pytest
@@ -104,10 +106,13 @@ def test_a_huge_header_is_refused_unread(tmp_path, length, cause):
         (b"\n<!DOCTYPE html><html></html>", "web page"),
         (b"", "truncated"),
         (b"\x40\0\0\0\0\0\0\0{", "truncated"),
-        (b"GGUF\3\0\0\0 and so on", "not a checkpoint"),
+        (b"GGUF\3\0\0\0 and so on", "is a GGUF file"),
+        (gzip.compress(b"weights", mtime=1), "compressed with gzip"),
+        (pickle.dumps({"weight": [1.0]}), "plain pickle"),
+        (b"any other text", "not a checkpoint"),
     ],
 )
-def test_what_failed_downloads_leave(tmp_path, contents, cause):
+def test_files_that_are_something_else(tmp_path, contents, cause):
     (tmp_path / "model.safetensors").write_bytes(contents)
     assert_refused(tmp_path, "model.safetensors", cause)
 

@@ -1,5 +1,6 @@
 import argparse
 import collections
+import dataclasses
 import os
 import pickle
 import zipfile
@@ -95,6 +96,33 @@ def test_a_training_checkpoint_gives_dotted_keys(save):
     expected = {f"{top}.{name}": tensor for top in ("model", "module") for name, tensor in model.state_dict().items()}
     expected |= {"optimizer.state.0.step": one, "args.mask": one, "more.1.0": one, "more.2.key": marked}
     assert_holds(save(state), expected)
+
+
+@dataclasses.dataclass(slots=True)
+class Slots:
+    weight: torch.Tensor
+
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Frozen:
+    weight: torch.Tensor
+
+
+def test_tensors_in_objects_with_slots(save):
+    path = save({"slots": Slots(numbered(2)), "frozen": Frozen(numbered(3))})
+    assert_holds(path, {"slots.weight": numbered(2), "frozen.0": numbered(3)})
+
+
+def test_objects_that_all_refer_to_each_other(save):
+    callbacks = [argparse.Namespace() for _ in range(14)]
+    for callback in callbacks:
+        callback.others = callbacks.copy()
+    assert_holds(save({"callbacks": callbacks, "weight": numbered(2)}), {"weight": numbered(2)})
+
+
+def test_a_legacy_file_in_the_first_binary_protocol(tmp_path):
+    torch.save({"weight": numbered(2)}, tmp_path / "a.pt", pickle_protocol=1, _use_new_zipfile_serialization=False)
+    assert_holds(tmp_path, {"weight": numbered(2)})
 
 
 def test_a_bare_tensor_is_named_after_its_file(save):

@@ -1,10 +1,13 @@
 import gc
 import os
 import pickle
+import signal
 import sys
 import tempfile
+import threading
 import traceback
 import uuid
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -17,7 +20,9 @@ from stored import assert_holds, assert_refused, assert_same, numbered, write_sh
 from web_server import WebServer
 
 import regiontensor as rt
+from regiontensor.formats import checkpoint as reading
 from regiontensor.formats.checkpoint import companion_files, read_checkpoint
+from regiontensor.formats.discovery import STANDARD_NAMES
 from regiontensor.storage import remote
 
 SHARDS = [{f"layer.{number}": numbered(16, 8, start=number)} for number in range(6)]
@@ -129,6 +134,71 @@ def test_near_ranges_share_a_request(server, tmp_path):
     assert len(server.requests) == 2
 
 
+@pytest.mark.parametrize("path", ["", "/", "/model.safetensors.index.json"])
+def test_opening_takes_two_round_trips(server, tmp_path, path):
+    write_shards(tmp_path, *SHARDS)
+    with open(tmp_path / "model.safetensors.index.json", "a") as index:
+        index.write(" " * 200_000)
+    rounds = [{"": len(STANDARD_NAMES) + 1, "/": len(STANDARD_NAMES)}.get(path, 1), len(SHARDS)]
+    # No request is answered until all of its round have come, so one that waits for another fails.
+    server.barriers = [barrier for count in rounds for barrier in [threading.Barrier(count, timeout=20)] * count]
+    assert len(rt.open_checkpoint(server.url + path)) == len(SHARDS)
+    assert len(server.requests) == sum(rounds)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "download"])
+def test_a_file_opens_in_one_request(server, tmp_path, name):
+    save_file(LARGE, tmp_path / name)
+    assert list(rt.open_checkpoint(f"{server.url}/{name}")) == ["weight"]
+    assert [seen.path for seen in server.requests].count(f"/{name}") == 1
+
+
+@pytest.mark.parametrize("kind", ["application/xml", "application/json"])
+def test_a_directory_whose_own_address_gives_a_listing(server, tmp_path, kind):
+    server.listing_type = kind
+    assert_holds(server.url, write_shards(tmp_path, *SHARDS[:2]))
+
+
+def test_files_that_were_uploaded_compressed(server, tmp_path):
+    server.compressed = True
+    assert_holds(server.url, write_shards(tmp_path, SHARDS[0], {"noise": torch.randn(50_000)}))
+
+
+def test_a_save_between_two_whole_downloads_gives_no_mixture(server, tmp_path, monkeypatch):
+    write_shards(tmp_path, *SHARDS[:2])
+    server.ranges = server.lengths = False
+    read_shard, lock = reading._read_shard, threading.Lock()
+
+    def read_then_replace(*arguments):
+        with lock:
+            shard = read_shard(*arguments)
+            write_shards(tmp_path, {"layer.0": numbered(1)}, {"layer.1": numbered(1)})
+            with open(tmp_path / "model.safetensors.index.json", "a") as index:
+                index.write("\n")
+        return shard
+
+    monkeypatch.setattr(reading, "_read_shard", read_then_replace)
+    assert_refused(server.url, "was changed")
+
+
+def test_ctrl_c_ends_the_request_that_would_fill_the_buffer(server, tmp_path):
+    save_file(SHARDS[1], tmp_path / "model.safetensors")
+    file, position = read_checkpoint(f"{server.url}/model.safetensors")["layer.1"].origin
+    interrupted = threading.Event()
+
+    def interrupt():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        interrupted.wait(20)
+
+    server.barriers, buffer = [threading.Barrier(1, interrupt)], bytearray(512)
+    with pytest.raises(KeyboardInterrupt), file.open() as reader:
+        reader.read(position, [memoryview(buffer)])
+    interrupted.set()
+    for _ in range(5):  # Later requests give the first one time to finish.
+        assert any(file.read_bytes(position, 512))
+    assert not any(buffer)
+
+
 def test_requests_wait_together(server, tmp_path):
     tensors = write_shards(tmp_path, *SHARDS)
     server.latency = 0.1
@@ -207,15 +277,20 @@ def test_public_names(url, name):
     assert remote.public_name(url) == name
 
 
-def test_the_hub_is_listed_by_its_interface_and_read_by_range(server, tmp_path, monkeypatch):
+@pytest.mark.parametrize("netrc", ["", "default login alice password hunter2"])
+def test_the_hub_is_read_by_range_and_its_token_goes_nowhere_else(server, tmp_path, monkeypatch, netrc):
     monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": server.url, "token": "hf_testing"})
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    checkpoint_tensors = write_shards(tmp_path, *SHARDS[:2])
-    checkpoint = rt.open_checkpoint("hf://owner/model")
-    server.requests.clear()
-    assert_same(rt.load(checkpoint), checkpoint_tensors)
-    assert all(seen.headers["Range"] and "hf_testing" in seen.headers["Authorization"] for seen in server.requests)
+    tensors = write_shards(tmp_path, *SHARDS[:2])
+    Path(os.environ["NETRC"]).write_text(netrc)
+    with WebServer(tmp_path) as mirror:
+        server.redirect = mirror.url
+        checkpoint = rt.open_checkpoint("hf://owner/model")
+        server.requests.clear()
+        assert_same(rt.load(checkpoint), tensors)
+    assert {seen.headers["Authorization"] for seen in server.requests} == {"Bearer hf_testing"}
+    assert all(seen.headers["Range"] and "hf_testing" not in str(seen.headers) for seen in mirror.requests)
 
 
 def test_a_missing_extra_is_named(server, monkeypatch):

@@ -7,20 +7,33 @@ from collections.abc import Iterable
 import msgspec
 
 from regiontensor.errors import CheckpointError
-from regiontensor.formats.discovery import DCP_METADATA, checkpoint_names, companion_names
+from regiontensor.formats.chunks import check_whole, join_rank_files
+from regiontensor.formats.discovery import (
+    DCP_METADATA,
+    STANDARD_COMPANIONS,
+    STANDARD_NAMES,
+    checkpoint_names,
+    companion_names,
+)
 from regiontensor.formats.safetensors import Header, read_safetensors
-from regiontensor.formats.validation import HEADER_LIMIT, ZIP_MAGIC, check_unique_keys, parsing, read_start
+from regiontensor.formats.validation import HEADER_LIMIT, ZIP_MAGIC, check_unique_keys, parsing, read_start, read_whole
 from regiontensor.regions.sources import Source
 from regiontensor.storage.directory import Directory, locate
 from regiontensor.storage.file import File
 
-_SHARDING_KEY = "DCP_SHARDING_INFO"
-_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_LEGACY_NUMBER = 0x1950A86A20F9469CFC6C
+_LEGACY_MAGICS = (_LEGACY_NUMBER.to_bytes(10, "little"), b"L%dL" % _LEGACY_NUMBER)  # As text before pickle protocol 2.
+_OTHER_FORMATS = {
+    b"\x1f\x8b\x08": "is compressed with gzip. Unpack it first.",
+    b"\x28\xb5\x2f\xfd": "is compressed with Zstandard. Unpack it first.",
+    b"GGUF": "is a GGUF file, which cannot be read. Use the model's safetensors or torch.save files.",
+    b"\x80": "is a plain pickle, which torch.save did not write. If you trust it, load it and use torch.save.",
+}
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Source]:
     """The tensors of a weight file, an index or a directory, in the order in which they are stored."""
-    directory, file = locate(path)
+    directory, file = locate(path, STANDARD_NAMES)
     files = [file] if file else directory.map(directory.file, checkpoint_names(directory))
     if DCP_METADATA.fullmatch(files[0].base_name):
         from regiontensor.formats.distributed import read_distributed
@@ -29,11 +42,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Source]:
     if files[0].name.endswith(".json"):
         return _read_indexed(directory, files[0])
     headers = directory.map(_read_weights, files)
-    if not file and all(_SHARDING_KEY in header.metadata for header in headers):
-        from regiontensor.formats.chunks import join_rank_files
-
-        ranks = [(file, header.sources, header.metadata[_SHARDING_KEY]) for file, header in zip(files, headers)]
-        return join_rank_files(directory.name, ranks)
+    if not file and all(header.sharding for header in headers):
+        return join_rank_files(directory.name, zip(files, headers))
     return _join_unindexed(files, (header.sources for header in headers))
 
 
@@ -42,7 +52,7 @@ def companion_files(path: str | os.PathLike[str]) -> list[File]:
 
     A lone weight file has none: what lies beside it may have nothing to do with it.
     """
-    directory, file = locate(path)
+    directory, file = locate(path, STANDARD_COMPANIONS)
     if file and not file.name.endswith(".json"):
         return []
     return directory.map(directory.file, companion_names(directory))
@@ -51,24 +61,36 @@ def companion_files(path: str | os.PathLike[str]) -> list[File]:
 def _read_weights(file: File) -> Header:
     """Contents decide the format, since names mislead: `.bin` and `.pt` are used for both."""
     start = read_start(file)
-    # The length of a safetensors header can look like the start of a zip, but no zip has `{` after it.
-    zipped = start.startswith(ZIP_MAGIC) and start[8:9] != b"{"
-    if zipped or _LEGACY_MAGIC in start[:32]:
-        from regiontensor.formats.torch_save import read_torch_save
+    # The length of a safetensors header can look like the start of any other format, but none has `{` after it.
+    if start[8:9] != b"{":
+        zipped = start.startswith(ZIP_MAGIC)
+        if zipped or any(magic in start[:32] for magic in _LEGACY_MAGICS):
+            from regiontensor.formats.torch_save import read_torch_save
 
-        return Header(read_torch_save(file, zipped), {})
+            return Header(read_torch_save(file, zipped))
+        if int.from_bytes(start[:8], "little") > HEADER_LIMIT:
+            for magic, cause in _OTHER_FORMATS.items():
+                if start.startswith(magic):
+                    raise CheckpointError(f"{file.name} {cause}")
     return read_safetensors(file, start)
+
+
+def _read_shard(directory: Directory, index: File, name: str) -> tuple[File, dict[str, Source]]:
+    file = directory.listed_file(name, index)
+    header = _read_weights(file)
+    check_whole(file, header)
+    return file, header.sources
 
 
 def _read_indexed(directory: Directory, index: File) -> dict[str, Source]:
     weight_map = _read_weight_map(index)
     shards = sorted(set(weight_map.values()))
-    headers = directory.map(lambda shard: _read_weights(directory.listed_file(shard, index)), shards)
+    contents = directory.map(lambda shard: _read_shard(directory, index, shard), shards)
     shard_of = weight_map.get
     sources = {
         name: source
-        for shard, header in zip(shards, headers)
-        for name, source in header.sources.items()
+        for shard, (_, held) in zip(shards, contents)
+        for name, source in held.items()
         if shard_of(name) == shard
     }
     if len(sources) < len(weight_map):
@@ -77,8 +99,10 @@ def _read_indexed(directory: Directory, index: File) -> dict[str, Source]:
             f"{index.name} says that {name!r} is in {weight_map[name]}, which does not hold it. "
             "They are not of the same save: download or save the checkpoint again."
         )
-    # A save replaces the index before any shard, so while it is unchanged the shards are all of one save.
-    index.read_bytes(0, 1)
+    # A save may have come between the index and the shards. Old shards then fail when they are read, and new ones
+    # that hold just what the index lists are the whole new checkpoint. Otherwise the index must still be current.
+    if sum(len(held) for _, held in contents) > len(sources) or any(file.copied for file, _ in contents):
+        index.read_bytes(0, 1)
     return sources
 
 
@@ -88,8 +112,7 @@ def _read_weight_map(index: File) -> dict[str, str]:
             f"{index.name} takes {index.size:,} bytes, over the limit of {HEADER_LIMIT // 10**6} MB for an index. "
             "Check the path, or split the checkpoint."
         )
-    start = read_start(index)
-    text = start if len(start) == index.size else index.read_bytes(0, index.size)
+    text = read_whole(index)
     with parsing(index, "the index"):
         members = msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8), type=dict[str, msgspec.Raw])
         if "weight_map" not in members:

@@ -3,12 +3,12 @@
 import json
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
 from regiontensor.errors import CheckpointError
+from regiontensor.formats.safetensors import Header
 from regiontensor.formats.validation import checked_naturals, is_row_major, parsing
 from regiontensor.regions.layout import Shape, row_major
 from regiontensor.regions.sources import Chunk, Chunks, Extent, Source, Unreadable
@@ -58,14 +58,27 @@ def _coverage_problem(shape: Shape, boxes: Sequence[tuple[Shape, Shape]]) -> str
     return f"leave a gap at {tuple(sorted(cuts)[cell] for cuts, cell in zip(edges, gap))}"
 
 
-def join_rank_files(place: str, ranks: Iterable[tuple[File, dict[str, Source], Any]]) -> dict[str, Source]:
-    """Join safetensors files, given with their tensors and the JSON that holds the offsets of those."""
+def _offsets(file: File, header: Header) -> dict[str, Shape]:
+    with parsing(file, "its record of offsets"):
+        records = json.loads(header.sharding)
+        return {name: checked_naturals(records[name]["saved_offsets"]) for name in header.sources}
+
+
+def check_whole(file: File, header: Header) -> None:
+    """Ranks that save without `save_distributed` overwrite each other's file, and index the piece that is left."""
+    for name, offsets in _offsets(file, header).items() if header.sharding else ():
+        if any(offsets):
+            raise CheckpointError(
+                f"{file.name} holds only one rank's piece of {name!r}, from {offsets} on. "
+                "Save it again with `HuggingFaceStorageWriter(..., save_distributed=True)`."
+            )
+
+
+def join_rank_files(place: str, ranks: Iterable[tuple[File, Header]]) -> dict[str, Source]:
     pieces: dict[str, list[tuple[Shape, Source]]] = {}
-    for file, sources, sharding in ranks:
-        with parsing(file, "its record of offsets"):
-            records = json.loads(sharding)
-            for name, source in sources.items():
-                pieces.setdefault(name, []).append((checked_naturals(records[name]["saved_offsets"]), source))
+    for file, header in ranks:
+        for name, offsets in _offsets(file, header).items():
+            pieces.setdefault(name, []).append((offsets, header.sources[name]))
     return {name: _join_pieces(place, name, found) for name, found in pieces.items()}
 
 

@@ -1,7 +1,7 @@
 """Which of the files in a directory are the checkpoint, judging by their names."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from regiontensor.errors import CheckpointError
 from regiontensor.storage.commit import JOURNAL, WORKSPACE
@@ -10,15 +10,21 @@ from regiontensor.storage.directory import Directory
 INDEX_SUFFIX = ".index.json"
 DCP_METADATA = re.compile(r"(__\d+)?\.metadata")
 
-_ENTRY_POINTS = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
-_STANDARD_NAMES = (*_ENTRY_POINTS, *(name + INDEX_SUFFIX for name in _ENTRY_POINTS), ".metadata")
-_STANDARD_COMPANIONS = (
+_ENTRY_POINTS = (
+    "model.safetensors",
+    "diffusion_pytorch_model.safetensors",
+    "pytorch_model.bin",
+    "diffusion_pytorch_model.bin",
+)
+STANDARD_NAMES = (*_ENTRY_POINTS, *(name + INDEX_SUFFIX for name in _ENTRY_POINTS), ".metadata")
+STANDARD_COMPANIONS = (
     *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja"),
 )
 
 _NUMBERED = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d+)\.(?P<suffix>\w+)")
+_RANK_STEM = "shard-*-model"
 _VARIANT = re.compile(r"\.(fp8|fp16|bf16|fp32|ema|non_ema)[.-]")
 _TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
 _WEIGHTS = re.compile(
@@ -35,6 +41,7 @@ _KINDS = (
     r"shard-\d+-model-\d+-of-\d+\.safetensors",
     r"model-\d+-of-\d+\.safetensors",
     r"pytorch_model\.bin(\.index\.json)?",
+    r"diffusion_pytorch_model\.bin(\.index\.json)?",
     r".+\.safetensors",
     r".+\.(bin|pt|pth)\.index\.json",
     r".+\.(bin|pt|pth|ckpt)",
@@ -43,11 +50,10 @@ _KINDS = (
 
 def checkpoint_names(directory: Directory) -> list[str]:
     """One index, the metadata of a distributed checkpoint, or weight files that together are the checkpoint."""
-    entries = directory.entries(_STANDARD_NAMES)
-    files = sorted(name for name, is_directory in entries.items() if not is_directory and not _is_stray(name))
-    names = next(filter(None, (_matching(kind, files) for kind in _KINDS)), None)
+    entries = directory.entries(STANDARD_NAMES)
+    names = candidates(entries)
     # A commit moves the first kind out first and in last, so where that is present the rest is whole.
-    if WORKSPACE in entries and not _matching(_KINDS[0], files) and (not names or _is_committing(directory, entries)):
+    if WORKSPACE in entries and not _matching(_KINDS[0], names) and (not names or _is_committing(directory, entries)):
         raise CheckpointError(
             f"{directory.name} holds no whole checkpoint: a save into it was interrupted, or is still running. "
             "Rerun the save. To get back what the directory held before, call `regiontensor.recover(directory)`: "
@@ -55,7 +61,6 @@ def checkpoint_names(directory: Directory) -> list[str]:
         )
     if not names:
         raise _no_checkpoint(directory, entries)
-    names = [name for name in names if not _VARIANT.search(name)] or names
     if len(names) > 1 and any(name.endswith(INDEX_SUFFIX) for name in names):
         raise CheckpointError(
             f"{directory.name} holds both {names[0]} and {names[1]}, and nothing says which is current. "
@@ -65,11 +70,18 @@ def checkpoint_names(directory: Directory) -> list[str]:
     return names
 
 
+def candidates(entries: Mapping[str, bool]) -> list[str]:
+    """The files of the most preferred kind that is present, whether or not they make one whole checkpoint."""
+    files = sorted(name for name, is_directory in entries.items() if not is_directory and not _is_stray(name))
+    names: list[str] = next(filter(None, (_matching(kind, files) for kind in _KINDS)), [])
+    return [name for name in names if not _VARIANT.search(name)] or names
+
+
 def companion_names(directory: Directory) -> list[str]:
     """The files that are neither weights, indexes nor hidden."""
     return sorted(
         name
-        for name, is_directory in directory.entries(_STANDARD_COMPANIONS).items()
+        for name, is_directory in directory.entries(STANDARD_COMPANIONS).items()
         if not is_directory and not name.startswith(".") and not _WEIGHTS.fullmatch(name)
     )
 
@@ -79,7 +91,7 @@ def _is_committing(directory: Directory, entries: dict[str, bool]) -> bool:
     try:
         directory.file(f"{WORKSPACE}/{JOURNAL}")
     except CheckpointError:
-        return directory.entries(_STANDARD_NAMES) != entries  # it may have ended since they were listed
+        return directory.entries(STANDARD_NAMES) != entries  # it may have ended since they were listed
     return True
 
 
@@ -108,16 +120,16 @@ def _check_numbering(directory: Directory, names: list[str]) -> None:
     """With no index, only their names tell that shards are all there, and of one save."""
     sets: dict[tuple[str, int], list[int]] = {}
     for match in filter(None, map(_NUMBERED.fullmatch, names)):
-        # Each rank of a distributed save writes only the numbers that it has tensors for.
-        if not match["stem"].startswith("shard-"):
-            sets.setdefault((match["stem"], int(match["count"])), []).append(int(match["number"]))
+        stem = _RANK_STEM if re.fullmatch(r"shard-\d+-model", match["stem"]) else match["stem"]
+        sets.setdefault((stem, int(match["count"])), []).append(int(match["number"]))
     if len({stem for stem, _ in sets}) < len(sets):
         raise CheckpointError(
             f"{directory.name} holds shards of several saves, and no index that says which is current. "
             "Restore the index, or remove the older shards."
         )
     for (stem, count), numbers in sets.items():
-        if len({number for number in numbers if 1 <= number <= count}) < count:
+        # The ranks of a distributed save write only the numbers that they have tensors for.
+        if stem != _RANK_STEM and len({number for number in numbers if 1 <= number <= count}) < count:
             raise CheckpointError(
                 f"{directory.name} has no index, and shards are missing: it holds {len(numbers)} of {count} "
                 f"named {stem}. Finish the download, copy or save."

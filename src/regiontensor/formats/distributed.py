@@ -17,7 +17,7 @@ from regiontensor.formats.validation import (
     checked_shape,
     damaged,
     parsing,
-    read_start,
+    read_whole,
 )
 from regiontensor.regions.layout import Shape, row_major
 from regiontensor.regions.sources import Chunk, Extent, Source, Unreadable
@@ -61,10 +61,9 @@ def _read_metadata(listing: File, sources: dict[str, Source]) -> list[_Stored]:
     """Adds its tensors to `sources`, with no origin unless they are unreadable."""
     if listing.size > PICKLE_LIMIT:
         raise CheckpointError(f"{listing.name} takes over 1 GB, the limit. Save the checkpoint in parts.")
-    read_start(listing)
     stored = []
     with parsing(listing, "its list of chunks"):
-        metadata = unpickle(io.BytesIO(listing.read_bytes(0, listing.size))).state
+        metadata = unpickle(io.BytesIO(read_whole(listing))).state
         places = {
             (index.state["fqn"], plain_sizes(index.state.get("offset"))): place.state
             for index, place in metadata["storage_data"].items()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from regiontensor.errors import CheckpointError
-from regiontensor.formats.discovery import DCP_METADATA, INDEX_SUFFIX, checkpoint_names
+from regiontensor.formats.discovery import DCP_METADATA, INDEX_SUFFIX, candidates, checkpoint_names
 from regiontensor.formats.writing import INDEX_FILE, SINGLE_FILE
 from regiontensor.storage.commit import WORKSPACE, is_file_name
 from regiontensor.storage.directory import LocalDirectory
@@ -24,6 +24,7 @@ _OURS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 # Files of other writers whose names alone show that they belong together.
 _FAMILIES = (
     re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?"),
+    re.compile(r"diffusion_pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?"),
     re.compile(r"diffusion_pytorch_model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"),
     re.compile(rf"{DCP_METADATA.pattern}|.+\.distcp|shard-\d+-model-\d+-of-\d+\.safetensors"),
 )
@@ -63,7 +64,7 @@ def replacement(directory: Path, extra_files: Mapping[str, bytes], overwrite: bo
     for index in [name for name in {*old, *current} if name.endswith(INDEX_SUFFIX)]:
         old |= {index, *_shards_of(directory / index).intersection(entries)}
     hidden = [name for name in _FALLBACKS if name in entries and name not in old]
-    if not overwrite and (held := current or sorted(old) or hidden):
+    if not overwrite and (held := candidates(entries) or sorted(old)):
         raise CheckpointError(f"{directory} already holds a checkpoint ({held[0]}). {_WAY_OUT}")
     with writing_to(str(directory)):
         for name, contents in extra_files.items():

@@ -2,7 +2,7 @@
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -19,7 +19,8 @@ class Header(NamedTuple):
     sources: dict[str, Source]
     """In the order of their data."""
 
-    metadata: dict[str, object]
+    sharding: Any = None
+    """If torch.distributed.checkpoint wrote the file, JSON that says where in the whole tensors its own lie."""
 
 
 class _Entry(msgspec.Struct, gc=False):
@@ -56,7 +57,7 @@ def read_safetensors(file: File, start: bytearray, position: int = 0) -> Header:
             quotes, metadata = 2 + raw.count(b'"'), _decode_metadata(raw)
         entries = _decode_entries(b"[%b]" % b",".join(members.values()))
         check_unique_keys(text, quotes + _QUOTES_PER_ENTRY * len(entries))
-        return Header(_sources(file, base, list(members), entries), metadata or {})
+        return Header(_sources(file, base, list(members), entries), (metadata or {}).get("DCP_SHARDING_INFO"))
 
 
 def _sources(file: File, base: int, names: list[str], entries: list[_Entry]) -> dict[str, Source]:

@@ -89,6 +89,8 @@ def _named_tensors(file: File, root: Any) -> dict[str, StandIn]:
     """Each tensor under the dotted path to it. A file that is one bare tensor names it after itself."""
     tensors: dict[str, StandIn] = {}
     ancestors: set[int] = set()
+    # Objects that refer to each other have endless paths between them, so those that led to no tensor are passed over.
+    barren: dict[int, Any] = {}  # It holds them, so that no other object gets the same id.
     visits = 0
 
     def visit(value: Any, path: tuple[str, ...]) -> None:
@@ -102,12 +104,15 @@ def _named_tensors(file: File, root: Any) -> dict[str, StandIn]:
             name = ".".join(path) if path else os.path.splitext(file.base_name)[0]
             if tensors.setdefault(name, value) is not value:
                 raise CheckpointError(f"{file.name} holds two tensors whose dotted name is {name!r}. Rename one.")
-        elif id(value) not in ancestors:
+        elif id(value) not in ancestors and id(value) not in barren:
+            found = len(tensors)
             ancestors.add(id(value))
             for key, child in _children(value):
                 if isinstance(child, _CONTAINERS):
                     visit(child, path if key in _MODULE_PARTS and _is_module(value) else (*path, _spell(key)))
             ancestors.remove(id(value))
+            if len(tensors) == found:
+                barren[id(value)] = value
 
     visit(root, ())
     return tensors
@@ -137,5 +142,15 @@ def _children(value: Any) -> Iterable[tuple[Any, Any]]:
         return [(part, {key: item for key, item in parts[part].items() if key not in skipped}) for part in parts]
     if value.name == "collections.OrderedDict" and value.arguments:  # As Python 2 pickled it.
         return list(map(tuple, value.arguments[0]))
-    attributes = value.state if isinstance(value.state, dict) else {}
-    return (value.entries or attributes).items() or enumerate(value.elements or value.arguments)
+    return (value.entries or _attributes(value.state)).items() or enumerate(value.elements or value.arguments)
+
+
+def _attributes(state: Any) -> dict[Any, Any]:
+    match state:
+        case dict():
+            return state
+        case (dict() | None as plain, dict() as slots):
+            return (plain or {}) | slots
+        case list() | tuple():  # From a `__getstate__`, as of a frozen dataclass with slots, that keeps no names.
+            return dict(enumerate(state))
+    return {}

@@ -20,8 +20,6 @@ RANK_LIMIT = 64
 
 ZIP_MAGIC = b"PK\x03\x04"
 
-_START_LENGTH = 2**16
-
 
 def damaged(file: File, cause: str) -> CheckpointError:
     return CheckpointError(f"{file.name} is damaged: {cause}. Download or save it again.")
@@ -41,13 +39,18 @@ def parsing(file: File, part: str) -> Iterator[None]:
 
 
 def read_start(file: File) -> bytearray:
-    """As many of the first bytes as come for the price of one. Refuses what a failed download leaves."""
-    start = file.read_bytes(0, min(file.gap, _START_LENGTH))
+    """The first bytes of the file. Refuses what a failed download leaves."""
+    start = file.read_start()
     if start.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{file.name} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     if start[:64].lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
         raise CheckpointError(f"{file.name} is a web page, not the weights. Use the address of the raw file.")
     return start
+
+
+def read_whole(file: File) -> bytearray:
+    start = read_start(file)
+    return start if len(start) == file.size else file.read_bytes(0, file.size)
 
 
 def check_unique_keys(text: bytes | bytearray, quotes: int) -> None:

@@ -12,6 +12,8 @@ from regiontensor.errors import CheckpointError
 
 Positions = NDArray[np.int64]
 
+START_LENGTH = 2**16
+
 
 def changed(name: str) -> CheckpointError:
     return CheckpointError(f"{name} was changed, cut short or removed after it was opened. Open the checkpoint again.")
@@ -52,6 +54,9 @@ class File(ABC):
     remote: bool = False
     """Whether each read waits for a round trip, so that reads should not queue behind each other."""
 
+    copied: bool = False
+    """Whether it had to be copied as it was opened, so that reads do not notice a later change."""
+
     @abstractmethod
     def open(self) -> AbstractContextManager[Reader]:
         """Cheap enough to call for every few megabytes.
@@ -67,6 +72,10 @@ class File(ABC):
     def base_name(self) -> str:
         """The name within its directory."""
         return os.path.basename(self.name)
+
+    def read_start(self) -> bytearray:
+        """As many of the first bytes as come for the price of one."""
+        return self.read_bytes(0, min(self.gap, START_LENGTH))
 
     def read_bytes(self, position: int, length: int) -> bytearray:
         """One range, cut short where the file ends."""

@@ -9,12 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
 from regiontensor.errors import CheckpointError
 from regiontensor.storage.directory import Directory, Item, Result
 from regiontensor.storage.file import File, Positions, Reader, changed, missing
-from regiontensor.storage.ranges import gather_range, merge, scatter
+from regiontensor.storage.ranges import gather_range, merge
 
 CONCURRENCY = 32
 RETRY_DELAYS = (0.1, 0.3, 1.0, 3.0)
@@ -91,8 +89,8 @@ class RemoteFile(File):
     remote = True
 
     @abstractmethod
-    def fetch(self, start: int, stop: int) -> bytes | bytearray:
-        """One range that is not empty."""
+    def fetch(self, start: int, stop: int, buffers: Sequence[memoryview]) -> None:
+        """Fill `buffers`, one after another, with a range that is not empty."""
 
     def check_version(self) -> None:
         """Raise if the file has changed, unless `fetch` would have."""
@@ -115,10 +113,7 @@ class _RemoteReader(Reader):
 
     def read(self, position: int, buffers: Sequence[memoryview]) -> None:
         if length := sum(map(len, buffers)):
-            data = self.file.fetch(position, position + length)
-            if len(data) != length:
-                raise changed(self.file.name)
-            scatter(iter([np.frombuffer(data, np.uint8)]), buffers)
+            self.file.fetch(position, position + length, buffers)
 
     def gather(self, positions: Positions, length: int, buffer: memoryview) -> None:
         spans = merge(positions, length, self.file.gap)

@@ -1,16 +1,18 @@
 """Files in whatever fsspec can list: S3, Google Cloud Storage, the Hugging Face Hub and the rest."""
 
 import posixpath
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
 import fsspec
+import numpy as np
 
 from regiontensor.errors import CheckpointError
 from regiontensor.storage import web
 from regiontensor.storage.directory import Directory
 from regiontensor.storage.file import File, changed
+from regiontensor.storage.ranges import scatter
 from regiontensor.storage.remote import CONCURRENCY, Connection, RemoteDirectory, RemoteFile, public_name, request
 
 # Each file system has its own word for a file's version. The first that it gives is the most exact.
@@ -35,15 +37,18 @@ class StoredFile(RemoteFile):
         if self._identify() != (self.size, self._version):
             raise changed(self.name)
 
-    def fetch(self, start: int, stop: int) -> bytes:
-        def attempt() -> bytes:
+    def fetch(self, start: int, stop: int, buffers: Sequence[memoryview]) -> None:
+        def attempt() -> Any:
             try:
-                return bytes(self._connection.system.cat_file(self._path, start=start, end=stop))
+                return self._connection.system.cat_file(self._path, start=start, end=stop)
             except OSError:  # Perhaps the range is past the end of a new version.
                 self.check_version()
                 raise
 
-        return request(self.name, attempt)
+        data = request(self.name, attempt)
+        if len(data) != stop - start:
+            raise changed(self.name)
+        scatter(iter([np.frombuffer(data, np.uint8)]), buffers)
 
 
 class StoredDirectory(RemoteDirectory):
@@ -87,9 +92,9 @@ def _system(url: str) -> Any:
     return _connect(url)[0]
 
 
-def locate_url(url: str) -> tuple[Directory, File | None]:
+def locate_url(url: str, guesses: Collection[str]) -> tuple[Directory, File | None]:
     if url.startswith(("http://", "https://")):
-        return web.locate_on_web(url)
+        return web.locate_on_web(url, guesses)
     name, connection = public_name(url).rstrip("/"), Connection(partial(_system, url))
     kind = HubDirectory if url.startswith("hf://") else StoredDirectory
     system, path = request(name, lambda: _connect(url))
