@@ -108,12 +108,18 @@ def test_a_file_converts_back_by_reading_only_what_is_asked_for(tmp_path):
 
 
 def test_padding_and_new_tensors_are_dropped():
-    inverse = inverse_of(lambda w: {"padded": torch.cat([w, torch.rand(1, 6)]), "new": torch.ones(2)})
+    converted = {"padded": torch.cat([leaves({"w": W})["w"], torch.rand(1, 6)]), "new": torch.ones(2)}
+    inverse = rt.invert(converted, allow_real=True)
     padded = torch.cat([W, W[:1]])
     assert_same(inverse({"padded": padded, "new": torch.zeros(2)}), {"w": W})
     original = inverse({"padded": padded})
     padded.zero_()  # as in eager, this comes too late to matter
     assert_same(original, {"w": W})
+
+
+def test_constant_padding_needs_no_option():
+    inverse = inverse_of(lambda w: {"padded": torch.cat([torch.zeros(2, 6), w, torch.full((1, 6), torch.nan)])})
+    assert_same(inverse({"padded": torch.cat([W[:2], W, W[:1]])}), {"w": W})
 
 
 def test_the_first_exact_copy_that_is_given_counts():
@@ -175,23 +181,34 @@ def test_refusals_name_the_tensor_and_the_operation(convert, message):
 
 def test_results_that_say_nothing_or_two_things_are_refused(tmp_path):
     with pytest.raises(rt.UnsupportedRegionOp, match="no tensor says where it came from"):
-        rt.invert({"w": W})
+        rt.invert({"w": W}, allow_real=True)
     save_file({"w": W}, tmp_path / "model.safetensors")
     with pytest.raises(rt.UnsupportedRegionOp, match="two tensors called 'w'"):
         rt.invert({"both": torch.cat([rt.open_checkpoint(tmp_path)["w"] for _ in range(2)])})
 
 
-def test_a_filled_tensor_needs_tracing():
-    def padded(w):
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda out, other: out,
+        lambda out, other: out.T.double(),
+        lambda out, other: torch.cat([other, out]),
+        lambda out, other: torch.cat([other, torch.cat([out, out]).double()]),
+    ],
+)
+def test_a_filled_tensor_needs_tracing(tmp_path, finish):
+    def convert(tensors):
         out = torch.zeros(5, 6)
-        out[:4] = w
-        return {"out": out}
+        out[:4] = tensors["w"]
+        return {"out": finish(out, tensors["other"]), "other": tensors["other"]}
 
+    original = {"w": W, "other": -W}
+    save_file(original, tmp_path / "model.safetensors")
+    with pytest.raises(rt.UnsupportedRegionOp, match=r"'out': it holds real values.*tracing\(\).*allow_real=True"):
+        rt.invert(convert(rt.open_checkpoint(tmp_path)))
     with rt.tracing():
-        inverse = inverse_of(padded)
-    assert_same(inverse(padded(W)), {"w": W})
-    with pytest.raises(rt.UnsupportedRegionOp, match=r"'out': it is a real tensor that was filled.*tracing\(\)"):
-        rt.invert(padded(W) | leaves({"other": W}))
+        converted = convert(rt.open_checkpoint(tmp_path))
+    assert_same(rt.invert(converted)(convert(original)), original)
 
 
 def test_arguments_that_do_not_fit_are_refused():
@@ -200,3 +217,5 @@ def test_arguments_that_do_not_fit_are_refused():
         inverse({"t": W})
     with pytest.raises(rt.CheckpointError, match="makes no 'head'"):
         inverse({"t": W.T, "head": W})
+    with pytest.raises(TypeError, match="state_dict"):
+        inverse(torch.nn.Linear(1, 1))

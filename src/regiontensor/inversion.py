@@ -13,7 +13,7 @@ from regiontensor.algebra.join import join, subtract
 from regiontensor.algebra.nest import Loop, Nest, coalesce, count, is_ordered, restrict, select, span
 from regiontensor.algebra.split import without_limit
 from regiontensor.errors import CheckpointError, UnsupportedRegionOp
-from regiontensor.internals import was_written
+from regiontensor.keys import check_dict
 from regiontensor.pauses import without_collection
 from regiontensor.regions.blocks import Block, Contents, run, then
 from regiontensor.regions.deferred import Result, all_blocks
@@ -43,18 +43,26 @@ class _Copy(NamedTuple):
     route: _Route
 
 
-def invert(tensors: Mapping[str, torch.Tensor]) -> Callable[[Mapping[str, torch.Tensor]], dict[str, torch.Tensor]]:
+def invert(
+    tensors: Mapping[str, torch.Tensor], *, allow_real: bool = False
+) -> Callable[[Mapping[str, torch.Tensor]], dict[str, torch.Tensor]]:
     """The function that undoes the conversion whose symbolic results are `tensors`.
 
     It takes symbolic or real tensors with their names and shapes, and gives symbolic ones with the original names and
     shapes. Padding is dropped, an element that was copied comes from its first exact copy, and casts are cast back.
 
+    Args:
+        allow_real: Real values among `tensors`, such as random padding or a new head, owe nothing to the checkpoint.
+
     Raises:
-        UnsupportedRegionOp: The conversion does arithmetic, or drops part of a tensor.
+        UnsupportedRegionOp: The conversion does arithmetic, drops part of a tensor, or has real values.
     """
+    check_dict(tensors)
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     with without_collection():
         copies = _copies_by_source(tensors)
+        if not allow_real:
+            _check_symbolic(tensors)
         if not copies:
             raise UnsupportedRegionOp(
                 "Cannot invert: no tensor says where it came from. Convert the tensors of `open_checkpoint`, and use "
@@ -64,6 +72,7 @@ def invert(tensors: Mapping[str, torch.Tensor]) -> Callable[[Mapping[str, torch.
         layouts = {source: _originals(source, found) for source, found in chosen.items()}
 
     def inverse(converted: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        check_dict(converted)
         originals: dict[str, torch.Tensor] = {}
         with without_collection():
             values = {name: _checked(name, tensor, shapes) for name, tensor in converted.items()}
@@ -89,18 +98,33 @@ def _copies_by_source(tensors: Mapping[str, torch.Tensor]) -> dict[Source, list[
     copies: dict[Source, list[_Copy]] = {}
     by_name: dict[str, Source] = {}
     for name, tensor in tensors.items():
-        if not isinstance(tensor, RegionTensor):
-            if was_written(tensor):
-                raise UnsupportedRegionOp(
-                    f"Cannot invert {name!r}: it is a real tensor that was filled in place, so nothing says where its "
-                    "values came from. Run the conversion inside `tracing()`, or clone the tensor if it is a new one."
-                )
-            continue
-        for block in chain.from_iterable(map(without_tables, current(tensor).blocks)):
+        blocks = current(tensor).blocks if isinstance(tensor, RegionTensor) else ()
+        for block in chain.from_iterable(map(without_tables, blocks)):
             if route := _route(name, block):
                 source = _one_for_each_name(block.sources[0], by_name)
                 copies.setdefault(source, []).extend([_Copy(nest, route) for nest in _exchanged(block.nest)])
     return copies
+
+
+def _check_symbolic(tensors: Mapping[str, torch.Tensor]) -> None:
+    """Real values may have been read from an original tensor, which the way back would then silently lack."""
+    for name, tensor in tensors.items():
+        if isinstance(tensor, RegionTensor):
+            sources = {source for block in all_blocks(current(tensor).blocks) for source in block.sources}
+            is_real = any(isinstance(each.origin, torch.Tensor) and not _is_constant(each.origin) for each in sources)
+        else:
+            is_real = tensor.numel() > 0
+        if is_real:
+            raise UnsupportedRegionOp(
+                f"Cannot invert {name!r}: it holds real values, and nothing says where they came from. If the "
+                "conversion fills tensors that it makes, run it inside `tracing()`. If they owe nothing to the "
+                "checkpoint, as with random padding or a new head, pass allow_real=True."
+            )
+
+
+def _is_constant(flat: torch.Tensor) -> bool:
+    elements = flat.view(torch.uint8).view(len(flat), -1)
+    return torch.equal(elements[1:], elements[:-1])
 
 
 def _one_for_each_name(source: Source, by_name: dict[str, Source]) -> Source:
