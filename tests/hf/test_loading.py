@@ -3,12 +3,14 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tiny_models import (
     DECODER,
     KINDS,
@@ -90,6 +92,14 @@ def test_a_tie_that_is_stored_twice_holds_only_if_both_agree(llama, offset):
     assert_same_model(model, cls.from_pretrained(path))
 
 
+def test_a_tensor_that_the_index_does_not_list_counts(tmp_path):
+    cls, path = make_checkpoint("LlamaForCausalLM", tmp_path, save_options={"max_shard_size": "10KB"})
+    shard = min(path.glob("*.safetensors"))
+    tensors = {name: tensor.clone() for name, tensor in load_file(shard).items()}
+    save_file(tensors | {"lm_head.weight": torch.randn(64, 32)}, shard, {"format": "pt"})
+    assert_same_model(hf.from_pretrained(cls, path), cls.from_pretrained(path))
+
+
 def test_the_model_trains_and_outlives_its_files(llama):
     cls, path = llama
     tokens = torch.arange(8)[None]
@@ -110,6 +120,14 @@ def test_missing_weights_are_an_error_unless_allowed(tiny):
     model = hf.from_pretrained(LlamaForSequenceClassification, path, allow_missing=True, num_labels=3)
     torch.manual_seed(1)
     assert_same_model(model, LlamaForSequenceClassification.from_pretrained(path, num_labels=3))
+
+
+def test_choosing_the_class_draws_no_random_numbers(tiny):
+    cls, (_, path) = transformers.AutoModelForCTC, tiny("Wav2Vec2Model")
+    torch.manual_seed(1)
+    model = hf.from_pretrained(cls, path, allow_missing=True)
+    torch.manual_seed(1)
+    assert_same_model(model, cls.from_pretrained(path))
 
 
 def test_other_shapes_are_an_error_unless_allowed(tiny):
@@ -202,22 +220,63 @@ def test_a_url_is_read_in_ranges(tiny):
     assert model.generation_config == expected.generation_config
 
 
-def test_a_repository_with_its_own_code(llama, tmp_path, monkeypatch):
+def test_a_repository_with_its_own_code(tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    cls, path = llama
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    cached = tmp_path / "models--owner--model"
+    cls, path = make_checkpoint("LlamaForCausalLM", cached / "snapshots" / ("a" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(path.name)
     (path / "own.py").write_text("from transformers import LlamaForCausalLM\nclass Own(LlamaForCausalLM): ...\n")
     edit_config(path, auto_map={"AutoModelForCausalLM": "own.Own"})
     assert type(hf.from_pretrained(AutoModelForCausalLM, path)) is cls
-    model = hf.from_pretrained(AutoModelForCausalLM, path, trust_remote_code=True)
-    assert type(model).__name__ == "Own"
-    assert_same_tensors(model.state_dict(), cls.from_pretrained(path).state_dict())
+    for name in path, "owner/model":
+        options = {"trust_remote_code": True, "cache_dir": tmp_path}
+        model = hf.from_pretrained(AutoModelForCausalLM, name, **options)
+        assert type(model).__name__ == "Own"
+        assert_same_model(model, AutoModelForCausalLM.from_pretrained(name, **options))
+    hf.save_pretrained(model, model.state_dict(), tmp_path / "out")
+    assert (tmp_path / "out" / "own.py").exists()
+    monkeypatch.setitem(AutoModelForCausalLM._model_mapping._extra_content, cls.config_class, WithSpeakers)
+    (path / "speakers.txt").write_text("")
+    assert type(hf.from_pretrained(AutoModelForCausalLM, path, trust_remote_code=True)) is WithSpeakers
+
+
+class WithSpeakers(transformers.LlamaForCausalLM):
+    """Loads as Qwen2.5-Omni does."""
+
+    @classmethod
+    def from_pretrained(cls, path, *arguments, **options):
+        model = super().from_pretrained(path, *arguments, **options)
+        model.speakers = Path(path, "speakers.txt").read_text()
+        return model
+
+
+def test_a_class_that_reads_files_of_its_own(llama):
+    _, path = llama
+    (path / "speakers.txt").write_text("alto")
+    model = hf.from_pretrained(WithSpeakers, path)
+    assert model.speakers == "alto"
+    assert_same_model(model, WithSpeakers.from_pretrained(path))
+    assert all(tensor.sources() for tensor in hf.trace_pretrained(WithSpeakers, path).values())
+
+
+@pytest.mark.parametrize("bar", [lambda items, desc: items, lambda items, desc: transformers.logging.tqdm(items)])
+def test_a_release_with_another_loading_loop_is_refused(tiny, monkeypatch, bar):
+    monkeypatch.setattr(transformers.core_model_loading, "tqdm", bar)
+    for load in hf.trace_pretrained, hf.from_pretrained:
+        with pytest.raises(RuntimeError, match=r"did not run the loading loop.*Upgrade regiontensor"):
+            load(*tiny("Qwen3MoeForCausalLM"))
 
 
 def test_what_would_load_other_weights_is_refused(llama):
     cls, path = llama
-    with pytest.raises(TypeError, match=r"`device_map`.*Pass `device`"):
-        hf.from_pretrained(cls, path, device_map="auto")
+    for device_map in "auto", 0:
+        with pytest.raises(TypeError, match=r"`device_map`.*Pass `device`"):
+            hf.from_pretrained(cls, path, device_map=device_map)
+    with pytest.raises(TypeError, match=r"`target_lang`.*`load_adapter`"):
+        hf.from_pretrained(cls, path, target_lang="fra")
     (path / "model.safetensors.index.json").write_text("{}")
     with pytest.raises(rt.CheckpointError, match="nothing says which is current"):
         hf.from_pretrained(cls, path)

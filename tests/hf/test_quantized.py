@@ -92,12 +92,30 @@ def test_a_weight_without_its_scale_is_refused(tmp_path):
         hf.from_pretrained(cls, tmp_path)
 
 
+def test_experts_without_any_scales_are_refused(tmp_path):
+    """Transformers leaves them in FP8, and `load_into` would then cast the codes."""
+    cls, _ = fp8_checkpoint(tmp_path, [8, 16])
+    edit_weights(tmp_path, lambda t: [t.pop(name) for name in list(t) if "experts" in name and "scale" in name])
+    with pytest.raises(rt.CheckpointError, match=r"experts.*is stored as torch\.float8.*unscaled"):
+        hf.trace_pretrained(cls, tmp_path)
+
+
+def test_an_fp8_embedding_keeps_its_scale(tmp_path):
+    cls, stored = fp8_checkpoint(tmp_path, [8, 16])
+    name = "model.embed_tokens.weight"
+    embedding = {name: stored[name].to(torch.float8_e4m3fn), f"{name}_scale": torch.rand(1)}
+    edit_weights(tmp_path, lambda tensors: tensors.update(embedding))
+    settings = {"quant_method": "fp8", "weight_block_size": [8, 16], "modules_to_convert": ["embed_tokens"]}
+    edit_config(tmp_path, quantization_config=settings | {"modules_to_not_convert": ["lm_head"], "dequantize": True})
+    assert_same_model(hf.from_pretrained(cls, tmp_path), cls.from_pretrained(tmp_path))
+
+
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8, torch.int32])
 def test_codes_that_the_config_does_not_mention_are_refused(llama, dtype):
     cls, path = llama
     name = "model.layers.0.mlp.up_proj.weight"
     edit_weights(path, lambda tensors: tensors.update({name: tensors[name].to(dtype)}))
-    with pytest.raises(rt.CheckpointError, match=f"stored as {dtype}.*plain cast"):
+    with pytest.raises(rt.CheckpointError, match=f"stored as {dtype}.*unscaled"):
         hf.trace_pretrained(cls, path)
 
 

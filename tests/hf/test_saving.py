@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
-from tiny_models import KINDS, assert_same_tensors
+from tiny_models import KINDS, assert_same_model, assert_same_tensors
 
 import regiontensor as rt
 from regiontensor import hf
@@ -37,6 +37,45 @@ def test_a_training_run_exports_through_a_model_on_meta(tiny, kind, tmp_path):
     dcp.save(cls.from_pretrained(path).state_dict(), checkpoint_id=tmp_path / "run")
     hf.save_pretrained(on_meta(cls, path), rt.open_checkpoint(tmp_path / "run"), tmp_path / "out")
     assert_same_tensors(load_file(tmp_path / "out" / "model.safetensors"), load_file(path / "model.safetensors"))
+
+
+@pytest.mark.filterwarnings("ignore:.*single process")
+@pytest.mark.parametrize("writer", ["torch", "transformers"])
+def test_a_model_loaded_from_a_distributed_save_still_exports_the_hub_layout(tiny, tmp_path, writer):
+    cls, path = tiny("Qwen3MoeForCausalLM")
+    model, run = cls.from_pretrained(path), tmp_path / "run"
+    storage = (
+        dcp.FileSystemWriter(run) if writer == "torch" else dcp.HuggingFaceStorageWriter(run, save_distributed=True)
+    )
+    dcp.save(model.state_dict(), storage_writer=storage)
+    model.config.save_pretrained(run)
+    hf.save_pretrained(hf.from_pretrained(cls, run, device="meta"), hf.trace_pretrained(cls, run), tmp_path / "out")
+    assert_same_tensors(load_file(tmp_path / "out" / "model.safetensors"), load_file(path / "model.safetensors"))
+    if writer == "transformers":
+        assert_same_model(hf.from_pretrained(cls, run), cls.from_pretrained(run))
+        model.save_pretrained(run)  # transformers would go on reading the older shards
+        with pytest.raises(rt.CheckpointError, match="nothing says which is current"):
+            hf.trace_pretrained(cls, run)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_wrappers_are_looked_through(tiny, tmp_path):
+    cls, path = tiny("MixtralForCausalLM")
+    model = cls.from_pretrained(path)
+    hf.save_pretrained(torch.nn.DataParallel(torch.compile(model, backend="eager")), model.state_dict(), tmp_path)
+    assert_same_files(tmp_path, path)
+
+
+def test_models_that_only_transformers_can_save_are_refused(tiny, tmp_path):
+    cls, path = tiny("LlamaForCausalLM")
+    tensors = hf.trace_pretrained(cls, path)
+    with pytest.raises(TypeError, match="Expected a transformers model"):
+        hf.save_pretrained(cls, tensors, tmp_path)
+    for attribute, message in ("hf_quantizer", "is quantised"), ("peft_config", "has PEFT adapters"):
+        model = on_meta(cls, path)
+        setattr(model, attribute, object())
+        with pytest.raises(rt.CheckpointError, match=message):
+            hf.save_pretrained(model, tensors, tmp_path)
 
 
 def test_the_config_describes_the_tensors(tiny, tmp_path):

@@ -11,11 +11,11 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import World
 from safetensors.torch import load_file
-from tiny_models import assert_same_tensors
+from tiny_models import assert_same_model, assert_same_tensors
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import regiontensor as rt
 from regiontensor import hf
@@ -58,6 +58,22 @@ def load_in_parallel(path):
 
 def test_tensor_and_expert_parallel(world, tiny):
     world.run(load_in_parallel, tiny("Qwen3MoeForCausalLM")[1])
+
+
+def load_under_accelerate(path):
+    torch.manual_seed(0)
+    expected = AutoModelForSequenceClassification.from_pretrained(path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOCAL_RANK", str(dist.get_rank()))
+        patch.setenv("ACCELERATE_USE_FSDP", "true")
+        patch.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "true")
+        torch.manual_seed(0)
+        assert_same_model(hf.from_pretrained(AutoModelForSequenceClassification, path, allow_missing=True), expected)
+        assert os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] == "true"
+
+
+def test_every_rank_gets_a_whole_model_under_accelerate_launch(world, tiny):
+    world.run(load_under_accelerate, tiny("Qwen3MoeForCausalLM")[1])
 
 
 def test_the_example_runs_under_torchrun(tiny):

@@ -10,7 +10,9 @@ from typing import Any, cast
 import torch
 from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.initialization import meta_device_safe_creation_ops
+from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
 from regiontensor.checkpoint import load
 from regiontensor.errors import CheckpointError
@@ -29,6 +31,7 @@ _REFUSED = {
     **dict.fromkeys(
         ("gguf_file", "state_dict", "output_loading_info", "adapter_kwargs"), "Use transformers' own from_pretrained."
     ),
+    "target_lang": "Call `load_adapter` on the model instead.",
 }
 
 
@@ -115,7 +118,8 @@ def _symbolic_model(
     cls: type[Any], path: str | os.PathLike[str], allow_missing: bool, options: dict[str, Any]
 ) -> PreTrainedModel:
     _take_refused(options)
-    dtype = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
+    older_name = options.pop("torch_dtype", None)
+    dtype = options.pop("dtype", None) or older_name or "auto"
     allow_mismatched = options.pop("ignore_mismatched_sizes", False)
     generation_config = options.pop("generation_config", None)
     on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
@@ -124,27 +128,28 @@ def _symbolic_model(
         # What overrides the config overrides the generation config too, but an auto class does not pass it on.
         overrides = {key: options[key] for key in options.keys() - unused.keys()} if model_class is cls else {}
         quantization = ask_to_dequantize(config, repository.title)
-        tensors, stored_dtype = repository.weights(config)
-        spread_ragged_scales(tensors, quantization)
+        weights = repository.weights(config)
+        spread_ragged_scales(weights.tensors, quantization)
         generation_config = generation_config or repository.generation_config(overrides)
-        with symbolic_conversion():
-            model, report = model_class.from_pretrained(
-                None,
-                config=config,
-                state_dict=tensors,
-                dtype=(config.dtype or stored_dtype) if dtype == "auto" else dtype,
-                generation_config=generation_config,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-                **unused,
-            )
+        model, report = _from_tensors(
+            model_class,
+            repository,
+            weights.tensors,
+            config=config,
+            dtype=(config.dtype or weights.dtype) if dtype == "auto" else dtype,
+            generation_config=generation_config,
+            ignore_mismatched_sizes=True,
+            **unused,
+        )
         if generation_config is None and model.can_generate() and hasattr(model, "adjust_generation_fn"):
             # Older models keep these settings in config.json.
             model.adjust_generation_fn(
                 None, False, None, repository.name, trust_remote_code=False, **repository.hub, **overrides
             )
-    check_scaled(model.named_parameters())
+    check_scaled(dict(model.named_parameters()))
     _check_report(report, repository.title, model_class.__name__, allow_missing, allow_mismatched)
+    if weights.is_distributed:  # a model saves in the layout that it was loaded from, but this one is not the Hub's
+        vars(model).pop("_weight_conversions", None)
     model.config.name_or_path = repository.title
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and module.config is model.config:
@@ -152,9 +157,31 @@ def _symbolic_model(
     return cast(PreTrainedModel, model)
 
 
+def _from_tensors(
+    model_class: type[Any], repository: Repository, tensors: Mapping[str, torch.Tensor], **options: Any
+) -> tuple[Any, dict[str, Any]]:
+    """The model, and transformers' report of the load.
+
+    Transformers takes a path or tensors, never both, but a class that overrides `from_pretrained` needs the path for
+    files of its own. So the tensors replace the path only where the override calls `super()`.
+    """
+    report: dict[str, Any] = {}
+
+    def from_tensors(_class: type[Any], _path: str, *arguments: Any, **keywords: Any) -> Any:
+        keywords |= {"state_dict": tensors, "output_loading_info": True}
+        model, found = vars(PreTrainedModel)["from_pretrained"].__func__(model_class, None, *arguments, **keywords)
+        report.update(found)
+        return model
+
+    base = type("FromTensors", (PreTrainedModel,), {"from_pretrained": classmethod(from_tensors)})
+    loader: Any = type(model_class.__name__, (model_class, base), {})
+    with symbolic_conversion():
+        return loader.from_pretrained(repository.name, **repository.hub, **options), report
+
+
 def _take_refused(options: dict[str, Any]) -> None:
     for option, way_out in _REFUSED.items():
-        if options.pop(option, None) not in (None, False):
+        if (given := options.pop(option, None)) is not None and given is not False:  # a `device_map` can be 0
             raise TypeError(f"regiontensor.hf does not take `{option}`. {way_out}")
     settings = options.pop("quantization_config", None)
     if settings is not None and not dict(settings).get("dequantize"):
@@ -179,20 +206,27 @@ def _configured(
         unused = {key: value for key, value in unused.items() if key in options}
     if not is_auto:
         return cls, config, unused
+    reference = getattr(config, "auto_map", {}).get(cls.__name__)
+    if reference and code["trust_remote_code"] and not _is_registered_by_user(cls, config):
+        # `from_config` would fetch the code without the Hub options.
+        own: Any = get_class_from_dynamic_module(reference, repository.name, **code, **repository.hub)
+        own.register_for_auto_class(cls)
+        return add_generation_mixin_to_remote_model(own), config, unused
     # An auto class needs a path in `from_pretrained`, and tells its choice only by making one.
     config.name_or_path = repository.name
-    if code["trust_remote_code"] and cls.__name__ in getattr(config, "auto_map", ()):
-        own = "--" not in config.auto_map[cls.__name__]
-        code["code_revision"] = code["code_revision"] or (repository.hub["revision"] if own else None)
-    else:
-        del code["code_revision"]
-    with torch.device("meta"), meta_device_safe_creation_ops():
-        chosen = cls.from_config(copy.deepcopy(config), **code)
+    # Some constructors draw numbers even on the meta device, which would change what missing weights get.
+    with torch.random.fork_rng(devices=[]), torch.device("meta"), meta_device_safe_creation_ops():
+        chosen = cls.from_config(copy.deepcopy(config), trust_remote_code=code["trust_remote_code"])
     if type(chosen.config) is not type(config):  # the language model of a multimodal checkpoint
         config = config.get_text_config()
         if settings := getattr(chosen.config, "quantization_config", None):
             config.quantization_config = settings
     return type(chosen), config, unused
+
+
+def _is_registered_by_user(auto_class: type[Any], config: PreTrainedConfig) -> bool:
+    """Such a class wins over the code of a repository."""
+    return type(config) in auto_class._model_mapping._extra_content
 
 
 def _check_report(

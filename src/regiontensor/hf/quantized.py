@@ -1,6 +1,6 @@
 """Quantised checkpoints: transformers' own operations dequantise FP8 and MXFP4, and the rest are refused."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -51,15 +51,16 @@ def spread_ragged_scales(tensors: dict[str, Any], settings: Mapping[str, Any]) -
                         tensors[key] = tensors[key].repeat_interleave(length, dimension).narrow(dimension, 0, size)
 
 
-def check_scaled(parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
-    """Refuse a float parameter made of codes alone: transformers casts a weight whose scale it does not find."""
-    for name, parameter in parameters:
-        if isinstance(parameter, RegionTensor) and not _is_code(parameter.dtype):
+def check_scaled(parameters: Mapping[str, torch.Tensor]) -> None:
+    """Refuse a float parameter made of codes alone: transformers casts or keeps a weight whose scale it cannot find."""
+    for name, parameter in parameters.items():
+        # An FP8 embedding stays as it is stored, and scales the rows that it looks up.
+        if isinstance(parameter, RegionTensor) and parameter.is_floating_point() and f"{name}_scale" not in parameters:
             for block in current(parameter).contents.blocks:
                 if len(block.sources) == 1 and _is_code((source := block.sources[0]).dtype) and is_named(source):
                     raise CheckpointError(
                         f"{source.name!r} is stored as {source.dtype}, and transformers finds no scale for it, so "
-                        f"{name!r} would be a plain cast. Check that config.json has its quantization_config, or "
+                        f"{name!r} would be unscaled. Check that config.json has its quantization_config, or "
                         "dequantise the tensors of `open_checkpoint` yourself."
                     )
 

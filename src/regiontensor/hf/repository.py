@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from transformers import GenerationConfig, PreTrainedConfig
+from transformers.distributed.checkpoint import is_sharded_checkpoint
 from transformers.modeling_utils import get_state_dict_dtype
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files, resolve_revision
@@ -16,8 +17,9 @@ from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
 from regiontensor.checkpoint import open_checkpoint
 from regiontensor.errors import CheckpointError
-from regiontensor.formats.checkpoint import companion_files
-from regiontensor.formats.discovery import INDEX_SUFFIX
+from regiontensor.formats.checkpoint import companion_files, read_checkpoint
+from regiontensor.formats.discovery import DCP_METADATA, INDEX_SUFFIX, STANDARD_NAMES, checkpoint_names
+from regiontensor.storage.directory import locate
 from regiontensor.trace.tensor import RegionTensor
 
 _HUB_DEFAULTS = {
@@ -32,6 +34,7 @@ class Weights(NamedTuple):
     tensors: dict[str, RegionTensor]
     dtype: torch.dtype | str
     """What `dtype="auto"` means if the config names none."""
+    is_distributed: bool = False
 
 
 class Repository(NamedTuple):
@@ -82,6 +85,11 @@ class Repository(NamedTuple):
         names = self._weight_names(config)
         path = next(filter(None, map(self.find, names)), None)
         directory = os.path.join(self.name, self.hub["subfolder"])
+        if path and is_sharded_checkpoint(directory):
+            raise CheckpointError(
+                f"{directory} holds both {os.path.basename(path)} and the shard-* files of a distributed save, and "
+                "nothing says which is current. Move one of them elsewhere."
+            )
         if os.path.isdir(directory) and names[0] == SAFE_WEIGHTS_NAME:
             # The directory can also hold a distributed checkpoint, or an index that rivals the single file.
             if (path is None and not self.use_safetensors) or path == os.path.join(directory, SAFE_WEIGHTS_NAME):
@@ -90,8 +98,13 @@ class Repository(NamedTuple):
             raise CheckpointError(f"{directory} holds none of {', '.join(names)}. Check `variant` and `subfolder`.")
         if not path.endswith(INDEX_SUFFIX):
             return _opened(path)
-        (first, *_), metadata = get_checkpoint_shard_files(self.name, path, **self.hub)
-        return Weights(open_checkpoint(path), config.dtype or metadata.get("dtype") or _opened(first).dtype)
+        read_checkpoint(path)  # refuses an index and shards that are not of one save
+        # Transformers takes all that the shards hold, whether or not the index lists it.
+        files, metadata = get_checkpoint_shard_files(self.name, path, **self.hub)
+        first, *others = map(_opened, files)
+        for other in others:
+            first.tensors.update(other.tensors)
+        return Weights(first.tensors, metadata.get("dtype") or first.dtype)
 
     def _weight_names(self, config: PreTrainedConfig) -> list[str]:
         """In order of preference."""
@@ -110,7 +123,10 @@ class Repository(NamedTuple):
 def _opened(path: str) -> Weights:
     """Transformers takes the dtype of the first tensor, and meets those of safetensors in the order of their names."""
     tensors = open_checkpoint(path)
-    return Weights(tensors, get_state_dict_dtype(tensors if path.endswith(".bin") else dict(sorted(tensors.items()))))
+    dtype = get_state_dict_dtype(tensors if path.endswith(".bin") else dict(sorted(tensors.items())))
+    directory, file = locate(path, STANDARD_NAMES)
+    name = file.base_name if file else checkpoint_names(directory)[0]
+    return Weights(tensors, dtype, bool(DCP_METADATA.fullmatch(name)) or name.startswith("shard-"))
 
 
 @contextmanager
@@ -125,7 +141,7 @@ def open_repository(path: str | os.PathLike[str], options: dict[str, Any]) -> It
         hub["revision"] = resolve_revision(name, hub["revision"], **access)
         yield repository
         return
-    if repository[1:4] != (_HUB_DEFAULTS, None, None):
+    if (hub, repository.variant, repository.use_safetensors) != (_HUB_DEFAULTS, None, None):
         raise TypeError("A URL takes no Hub options, such as `revision` or `subfolder`. Say them in the URL.")
     with TemporaryDirectory() as copies:
         for file in companion_files(name):

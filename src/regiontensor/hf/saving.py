@@ -8,17 +8,17 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.modeling_utils import remove_tied_weights_from_state_dict, unwrap_model
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from regiontensor.collective import together
 from regiontensor.errors import CheckpointError
-from regiontensor.hf.hooks import symbolic_conversion
+from regiontensor.hf.hooks import instead_of_progress_bar
 from regiontensor.keys import listed
 from regiontensor.pauses import without_collection
-from regiontensor.plan.plan import Progress
 from regiontensor.save import write_checkpoint
 from regiontensor.trace.factories import tracing
 from regiontensor.trace.tensor import RegionTensor, current, new
@@ -31,16 +31,12 @@ _COMPARED_AT_ONCE = 1 << 23
 
 
 def save_pretrained(
-    model: PreTrainedModel,
+    model: nn.Module,
     tensors: Mapping[str, torch.Tensor],
     directory: str | os.PathLike[str],
     *,
-    max_shard_size: int | str = "5GB",
-    overwrite: bool = False,
     group: "ProcessGroup | None" = None,
-    progress: Progress | None = None,
-    threads: int | None = None,
-    buffer_size: int | None = None,
+    **options: Any,
 ) -> None:
     """Write what `model.save_pretrained(directory)` would if `tensors` were its state dict, in bounded memory.
 
@@ -48,24 +44,28 @@ def save_pretrained(
     `save_checkpoint`.
     """
     with together(group), without_collection():
-        model = unwrap_model(model)
-        if getattr(model, "hf_quantizer", None) is not None:
-            raise CheckpointError("The model is quantised, which only its own save_pretrained can write.")
+        model = _unwrapped(model)
         state = _state_to_save(model, {name: new(value_of(tensor, name)) for name, tensor in tensors.items()})
         files = _config_files(model, state)
         with tracing():
             original = revert_weight_conversion(model, dict(state))
-    write_checkpoint(
-        original,
-        directory,
-        extra_files=files,
-        max_shard_size=max_shard_size,
-        overwrite=overwrite,
-        group=group,
-        progress=progress,
-        threads=threads,
-        buffer_size=buffer_size,
-    )
+    write_checkpoint(original, directory, extra_files=files, group=group, **options)
+
+
+def _unwrapped(wrapper: nn.Module) -> PreTrainedModel:
+    """The model inside any wrappers, such as those of `torch.compile` and DistributedDataParallel."""
+    modules = wrapper.modules() if isinstance(wrapper, nn.Module) else ()
+    model = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+    if model is None:
+        raise TypeError(
+            f"Expected a transformers model, not a {type(wrapper).__name__}. "
+            "`from_pretrained(cls, path, device='meta')` makes one that takes no memory."
+        )
+    if getattr(model, "hf_quantizer", None) is not None:
+        raise CheckpointError("The model is quantised, which only its own save_pretrained can write.")
+    if hasattr(model, "peft_config"):
+        raise CheckpointError("The model has PEFT adapters. Merge them first, or use its own save_pretrained.")
+    return model
 
 
 def _state_to_save(model: PreTrainedModel, tensors: dict[str, RegionTensor]) -> dict[str, RegionTensor]:
@@ -111,7 +111,7 @@ def _same_bits(first: RegionTensor, second: RegionTensor) -> bool:
 
 def _config_files(model: PreTrainedModel, state: Mapping[str, RegionTensor]) -> dict[str, bytes]:
     """All that the model's own `save_pretrained` writes but the weights, with a config that describes `state`."""
-    with TemporaryDirectory() as directory, symbolic_conversion():
+    with TemporaryDirectory() as directory, instead_of_progress_bar("Writing model shards", iter):
         own = model.config
         model.config = config = copy.deepcopy(own)
         try:
