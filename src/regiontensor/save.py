@@ -73,8 +73,8 @@ def write_checkpoint(
     progress: Callable[[int, int], None] | None = None,
     threads: int | None = None,
     buffer_size: int | None = None,
-) -> Plan:
-    """`save_checkpoint`, with small files that are committed together with the weights. Returns this rank's plan.
+) -> None:
+    """`save_checkpoint`, with small files that are committed together with the weights.
 
     Rank 0 alone creates and commits files, so only its `extra_files` and `overwrite` count.
     """
@@ -118,7 +118,6 @@ def write_checkpoint(
             if rank == 0:
                 hidden, old = replacement(path, extra_files, overwrite)  # again, since writing can take hours
                 staging.commit(hidden=hidden, old=old, new=new)
-    return plan
 
 
 def converted_already(directory: Path) -> CheckpointError:

@@ -134,10 +134,10 @@ def test_a_cold_read_takes_little_more_than_it_needs(file, length):
 def test_huge_pages_are_advised_only_within_the_range():
     if not os.path.exists("/sys/kernel/mm/transparent_hugepage"):
         pytest.skip("this kernel has no huge pages")
-    memory = np.frombuffer(mmap.mmap(-1, 4 * system.PAGE, mmap.MAP_PRIVATE), np.uint8)
-    system.advise_huge_pages(memory.ctypes.data + 1, 4 * system.PAGE - 2)
+    memory = np.frombuffer(mmap.mmap(-1, 2 * system.HUGE_PAGE, mmap.MAP_PRIVATE), np.uint8)
+    system.advise_huge_pages(memory.ctypes.data + 1, len(memory) - 2)
     with open("/proc/self/maps") as maps:
-        assert f"{memory.ctypes.data + system.PAGE:x}-{memory.ctypes.data + 3 * system.PAGE:x}" in maps.read()
+        assert f"{memory.ctypes.data + system.PAGE:x}-{memory.ctypes.data + len(memory) - system.PAGE:x}" in maps.read()
 
 
 @linux_only
