@@ -7,6 +7,9 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
+import torch
+
+import regiontensor as rt
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,8 +44,18 @@ def test_page(page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "page", module)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.chdir(tmp_path)
+    if page.name == "README.md":  # its example starts from the reader's own checkpoint
+        shapes = {"q": (4096, 4096), "k": (1024, 4096), "v": (1024, 4096)}
+        rt.save_checkpoint(
+            {name: torch.ones((), dtype=torch.uint8).expand(shapes[name]) for name in shapes}, "original"
+        )
     for code in blocks(page, "python"):
         exec(code, vars(module))
+
+
+def test_the_api_page_lists_the_public_names():
+    listed = re.findall(r"^\| `(\w+)[(`]", prose(ROOT / "docs" / "api.md"), re.MULTILINE)
+    assert set(listed) == {*rt.__all__, *rt.hf.__all__, *rt.testing.__all__, "blocks", "sources", "materialize"}
 
 
 def test_relative_links_resolve():
