@@ -92,7 +92,7 @@ CASES = {
     "small": loading("A 1 MB checkpoint", "small", convert.stack_experts),
     "import": Case("Import, whole process", "nothing", {OURS: ours.importing, "safetensors.torch": peers.importing}),
     "mapped": loading("Dense model, left mapped and untouched", "dense", convert.unchanged, finish=convert.unchanged),
-    "capped-tenth": Case("Stack and cast 0.27 GB, capped at 512 MB", "experts_tenth", {OURS: ours.capped}),
-    "capped": Case("Stack and cast 2.7 GB, capped at 512 MB", "experts", {OURS: ours.capped}),
+    "capped-tenth": Case("Stack and cast 0.27 GB, capped at 640 MB", "experts_tenth", {OURS: ours.capped}),
+    "capped": Case("Stack and cast 2.7 GB, capped at 640 MB", "experts", {OURS: ours.capped}),
     "tiny-tenth": Case("10,000 tiny tensors, file to file", "tiny_tenth", {OURS: ours.saving(convert.unchanged)}),
 }

@@ -2,6 +2,8 @@
 
 import mmap
 import os
+import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.cases.common import CORES, output_of
@@ -22,15 +24,19 @@ def _chunks(path, fraction, flags):
     return chunks, total
 
 
+def _huge_pages(size):
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
+
+
 def reading(fraction=1.0, cold=False):
     """Positional reads into fresh huge pages."""
 
     def run(path):
         with timed(), ThreadPoolExecutor(16 if cold else CORES) as pool:
             chunks, total = _chunks(path, fraction, os.O_RDONLY | (os.O_DIRECT if cold else 0))
-            memory = mmap.mmap(-1, total, mmap.MAP_PRIVATE)
-            memory.madvise(mmap.MADV_HUGEPAGE)
-            view = memoryview(memory)
+            view = _huge_pages(total)
 
             def read(descriptor, position, length, place):
                 assert os.preadv(descriptor, [view[place : place + length]], position) == length
@@ -41,14 +47,17 @@ def reading(fraction=1.0, cold=False):
 
 
 def copying(path):
-    """Copies from file to file within the kernel."""
+    """Reads into reused buffers and writes to a preallocated file, which measures faster than `copy_file_range`."""
     output_of(path).mkdir()
     with timed(), ThreadPoolExecutor(CORES) as pool:
         chunks, total = _chunks(path, 1.0, os.O_RDONLY)
         output = os.open(output_of(path) / "copy", os.O_WRONLY | os.O_CREAT)
         os.posix_fallocate(output, 0, total)
 
+        buffers = defaultdict(lambda: _huge_pages(_CHUNK))
+
         def copy(descriptor, position, length, place):
-            assert os.copy_file_range(descriptor, output, length, position, place) == length
+            buffer = buffers[threading.get_ident()][:length]
+            assert os.preadv(descriptor, [buffer], position) == os.pwrite(output, buffer, place) == length
 
         list(pool.map(copy, *zip(*chunks)))

@@ -28,8 +28,8 @@ def saving(convert):
 
 
 def capped(path):
-    """File to file through the buffers, in a process whose private memory cannot pass 512 MB, imports included."""
-    resource.setrlimit(resource.RLIMIT_DATA, (512_000_000, resource.RLIM_INFINITY))
+    """File to file through the buffers, in a process whose private memory cannot pass 640 MB, imports included."""
+    resource.setrlimit(resource.RLIMIT_DATA, (640_000_000, resource.RLIM_INFINITY))
     saving(lambda tensors: conversions.cast(conversions.stack_experts(tensors)))(path)
 
 

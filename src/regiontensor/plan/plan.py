@@ -160,9 +160,10 @@ class Plan:
 
         results: dict[Call, list[torch.Tensor]] = {}
         memories = schedule.memories
-        with without_overrides(), without_collection():
+        with without_overrides():
             try:
-                prepare(memories.values())
+                with without_collection():
+                    prepare(memories.values())
                 with Pool(results, self._threads, self._buffer_size) as pool:
                     for stage in schedule.stages:
                         prepare(stage.arguments)

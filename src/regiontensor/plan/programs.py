@@ -78,7 +78,7 @@ def _tabulated(
     slow = [dtype.is_floating_point and dtype.itemsize == 1 for dtype in reads]
     for operation, inputs in instructions:
         keys.append(frozenset().union(*[keys[register] for register in inputs]))
-        slow.append(operation.name in _SLOW or any([slow[register] for register in inputs]))
+        slow.append(operation.name in _SLOW or any(slow[register] for register in inputs))
     replaced = list(instructions)
     needed = {len(keys) - 1}
     for register in reversed(range(len(reads), len(keys))):

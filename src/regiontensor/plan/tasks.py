@@ -216,7 +216,7 @@ def _tiles(
     memory: Memory | None, dtype: torch.dtype, block: Block, tile_size: int
 ) -> Iterator[tuple[Tile, list[_Fetch]]]:
     nest, sources, expression = block
-    moving = [any([loop.steps[column] for loop in nest.loops]) for column in range(1, 1 + len(sources))]
+    moving = [any(loop.steps[column] for loop in nest.loops) for column in range(1, 1 + len(sources))]
     many = tuple(moving) if expression and count(nest) >= _WORTH_A_TABLE else ()
     code = program(expression, tuple([source.dtype for source in sources]), dtype, many)
     extents = [source.origin if type(source.origin) is Extent else None for source in sources]

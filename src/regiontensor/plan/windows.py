@@ -34,7 +34,7 @@ def windows(outputs: Iterable[tuple[FileRange | Memory, Contents]], largest: int
     for destination, contents in outputs:
         itemsize = contents.dtype.itemsize
         # A transposition reads a run from each source row for each window, so it wants few windows.
-        limit = largest if any([transposes(block.nest) for block in contents.blocks]) else min(WINDOW, largest)
+        limit = largest if any(transposes(block.nest) for block in contents.blocks) else min(WINDOW, largest)
         each = max(limit // itemsize, 1)
         for start in range(0, contents.size, each):
             stop = min(start + each, contents.size)

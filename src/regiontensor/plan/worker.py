@@ -1,7 +1,7 @@
 """What one thread does with a job: read, compute, store."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from regiontensor.plan.tasks import SCRATCH, Spread, Task, Tile, Transfer
 from regiontensor.plan.windows import DeviceRange
 from regiontensor.regions.deferred import Call, Result
 from regiontensor.regions.layout import row_major
-from regiontensor.storage.system import advise_huge_pages
+from regiontensor.storage.system import PAGE, advise_huge_pages
 
 _WORTH_SENDING = 64 << 10
 _FILE = attrgetter("file")
@@ -115,13 +115,16 @@ class Worker:
                 flat = self._results[origin.call][origin.index] if isinstance(origin, Result) else origin
                 assert isinstance(flat, torch.Tensor)
                 base, address = flat.view(dtype), address + int(flat.storage_offset())
-            read = base.as_strided(access.shape, access.strides, address)
+            read = base.as_strided(access.shape, access.strides, address).cpu()
             reads.append(read.view(RAW[dtype.itemsize]).flip(access.flips).view(dtype) if access.flips else read)
         base = self._staging.view(program.dtype) if memory is None else memory.tensor.view(program.dtype)
         program.run(reads, base.as_strided(tiling.shape, tiling.strides, start))
 
     def _send(self, job: Job, destination: FileRange) -> bool:
-        """Have the kernel copy the window, if it is only a few long runs."""
+        """Have the kernel copy the window, if it is a few long runs whose pages line up with the destination's.
+
+        File systems can share such pages. Others the kernel copies at a third of the speed of a read and a write.
+        """
         transfers = [transfer for task in job.tasks for transfer in task.transfers]
         if any(task.tiles or task.scratch for task in job.tasks) or any(transfer.repeats for transfer in transfers):
             return False
@@ -130,7 +133,7 @@ class Worker:
             for _, offset, length in targets:
                 sends.append((file, position, length, destination.position + offset))
                 position += length
-        if len(sends) * _WORTH_SENDING > job.nbytes:
+        if len(sends) * _WORTH_SENDING > job.nbytes or any((read - write) % PAGE for _, read, _, write in sends):
             return False
         with ExitStack() as stack:
             descriptor = stack.enter_context(destination.output.open()).descriptor
@@ -145,14 +148,21 @@ class Worker:
         dtype = layout.dtype if layout.conjugate or layout.negative else RAW[layout.dtype.itemsize]
         base, staged = tensor if dtype == layout.dtype else tensor.view(dtype), self._staging.view(dtype)
         nest = strided(layout.shape, (-start, row_major(layout.shape, dtype).strides), (layout.offset, layout.strides))
-        if tensor.is_cuda and tensor.device not in self._streams:
-            self._streams[tensor.device] = torch.cuda.Stream(tensor.device)
-        stream = self._streams.get(tensor.device)
-        with torch.cuda.stream(stream) if stream is not None else nullcontext():
+        with self._own_stream(tensor.device) if tensor.is_cuda else nullcontext():
             for starts, loops in clip(nest, 0, 0, nbytes // dtype.itemsize)[0]:
                 shape = [loop.length for loop in loops]
                 box = staged.as_strided(shape, [loop.steps[0] for loop in loops], starts[0])
                 place = base.as_strided(shape, [loop.steps[1] for loop in loops], starts[1])
-                place.copy_(box, non_blocking=stream is not None)
-        if stream is not None:
-            stream.synchronize()
+                place.copy_(box, non_blocking=tensor.is_cuda)
+
+    @contextmanager
+    def _own_stream(self, device: torch.device) -> Iterator[None]:
+        # A new thread starts on GPU 0, and leaving a stream from there would make a context on that GPU too.
+        with torch.cuda.device(device):
+            if device not in self._streams:
+                self._streams[device] = torch.cuda.Stream(device)
+            try:
+                with torch.cuda.stream(self._streams[device]):
+                    yield
+            finally:
+                self._streams[device].synchronize()

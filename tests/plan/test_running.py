@@ -1,0 +1,95 @@
+"""What a plan promises about coverage, reads, memory and threads."""
+
+import os
+import threading
+import weakref
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from stored import entry, write_raw
+
+import regiontensor as rt
+from regiontensor.plan.destinations import Fresh
+from regiontensor.plan.plan import Plan
+from regiontensor.regions.blocks import Block, Contents, run
+from regiontensor.regions.layout import row_major
+from regiontensor.regions.sources import Source
+from regiontensor.regions.values import Value
+
+
+@pytest.fixture
+def stored(tmp_path):
+    tensors = {f"w{index}": torch.full((512, 512), float(index)) for index in range(12)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    return rt.open_checkpoint(tmp_path)
+
+
+def test_blocks_that_overlap_are_refused_though_their_sizes_add_up():
+    half = Block(run(4, 2), (Source("w", (8,), torch.float32, torch.zeros(8)),))
+    value = Value(row_major((8,), torch.float32), Contents([half, half], 8, torch.float32))
+    with pytest.raises(AssertionError, match="overlap"):
+        Plan([("w", value, Fresh())])
+
+
+def test_neighbours_share_a_read_and_shared_bytes_are_read_once(stored):
+    assert rt.RemapLoadPlanner({"both": torch.cat([stored["w3"], stored["w2"]])}).plan().read_count == 1
+    twice = rt.RemapLoadPlanner({"one": stored["w2"], "other": stored["w2"]}).plan()
+    assert twice.bytes_read == twice.bytes_needed == 512 * 512 * 4
+
+
+@pytest.mark.parametrize("convert", [torch.t, torch.Tensor.float, lambda w: w[:, ::2] * w[:, 1::2]])
+def test_buffers_do_not_grow_with_a_tensor(convert, tmp_path):
+    path = write_raw(tmp_path / "model.safetensors", {"w": entry("BF16", [1 << 15, 1 << 14], 0, 1 << 30)})
+    os.truncate(path, path.stat().st_size + (1 << 30))
+    plan = rt.RemapLoadPlanner({"w": convert(rt.open_checkpoint(path)["w"])}, buffer_size=16 << 20).plan()
+    assert max(read.length for read in plan.reads) <= 16 << 20
+    assert 0 < plan.peak_memory <= 16 << 20 and plan.bytes_read < 1.01 * 2**30
+
+
+def test_a_deferred_result_is_freed_before_the_next_is_made(stored):
+    made, alive = [], []
+
+    @torch.library.custom_op("regiontensor_tests::noted", mutates_args=())
+    def noted(tensor: torch.Tensor) -> torch.Tensor:
+        alive.append(sum(reference() is not None for reference in made))
+        made.append(weakref.ref(result := tensor + 1))
+        return result
+
+    noted.register_fake(torch.empty_like)
+    noted(torch.ones(1))  # torch's first call of a custom operator leaves a cycle that holds its result
+    made.clear(), alive.clear()
+    loaded = rt.load({name: noted(tensor) * 2 for name, tensor in stored.items()})
+    assert alive == [0] * 12 and loaded["w5"].unique().tolist() == [12.0]
+
+
+def test_progress_rises_to_the_size_of_the_results(stored):
+    calls = []
+    converted = {name: tensor.half() for name, tensor in stored.items()} | {"sum": stored["w1"].sum(0)}
+    loaded = rt.load(converted, threads=3, progress=lambda *call: calls.append(call))
+    total = sum(tensor.nbytes for tensor in loaded.values())
+    assert len(calls) > 1 and calls == sorted(calls) and calls[-1] == (total, total)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
+def test_an_interrupted_load_leaves_no_thread_and_torch_as_it_was(stored, error):
+    def interrupt(*_):
+        raise error
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        with pytest.raises(error):
+            rt.load({name: tensor.half() for name, tensor in stored.items()}, threads=4, progress=interrupt)
+        assert not [thread for thread in threading.enumerate() if thread.name.startswith("regiontensor")]
+        assert torch.get_num_threads() == 3 and torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_a_plan_can_run_twice_and_its_results_are_apart(stored):
+    plan = rt.RemapLoadPlanner({"w": stored["w1"], "product": stored["w1"] @ stored["w2"]}).plan()
+    first, second = plan.execute(), plan.execute()
+    for tensor in first.values():
+        tensor.zero_()
+    assert second["w"].unique().tolist() == [1.0] and second["product"].unique().tolist() == [1024.0]
