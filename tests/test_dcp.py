@@ -254,6 +254,12 @@ def test_a_meta_entry_and_a_leaf_with_no_path_are_refused():
         dcp_load({"a": torch.empty(2)}, {"a": leaf("a", 2)}, rt.RemapStorageReader())
 
 
+def test_an_expanded_destination_is_refused():
+    target = {"w": torch.zeros(1, 2).expand(2, 2)}
+    with pytest.raises(dcp.CheckpointException, match="is expanded"):
+        dcp_load(target, {"w": leaf("w", 2, 2)}, MemoryReader({"w": numbered(2, 2)}))
+
+
 def test_our_reader_needs_our_planner():
     with pytest.raises(dcp.CheckpointException, match="needs `planner=RemapLoadPlanner"):
         dcp.load({"a": torch.empty(2)}, storage_reader=rt.RemapStorageReader())

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -72,7 +73,7 @@ class Filling:
         self._resolve = cache(_real_device)
         self._device = self._resolve(device)
         self._module = module = target if isinstance(target, nn.Module) else None
-        with without_collection():
+        with without_collection(), _outside_tracing():
             self._state = target.state_dict(keep_vars=True) if isinstance(target, nn.Module) else target
             self._own = dict([*module.named_parameters(), *module.named_buffers()]) if module is not None else {}
             with without_overrides():
@@ -187,10 +188,11 @@ class Filling:
                 self._module,
                 [(old, like(old, loaded[name])) for old, name in self._replaced.values() if name in loaded],
             )
-        if self._copied:
-            self._put_back(self._module)
-        else:
-            run_load_hooks(self._module, Keys(*map(list, self.keys)))
+        with _outside_tracing():
+            if self._copied:
+                self._put_back(self._module)
+            else:
+                run_load_hooks(self._module, Keys(*map(list, self.keys)))
 
     def _put_back(self, module: nn.Module) -> None:
         """A state dict hook made copies, which only the module's own loading can put back."""
@@ -202,6 +204,11 @@ class Filling:
         for name in stale:
             state.pop(name, None)
         module.load_state_dict(state, strict=False)
+
+
+def _outside_tracing() -> AbstractContextManager[object]:
+    """Hooks allocate memory for parameters, which `tracing()` would make symbolic. Otherwise they keep their modes."""
+    return without_overrides() if is_wrapper(torch.empty(1, device="cpu")) else nullcontext()
 
 
 def _real_device(device: Device) -> torch.device:

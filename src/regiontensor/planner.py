@@ -54,22 +54,12 @@ class RemapLoadPlanner(LoadPlanner):
             "buffer_size": buffer_size,
         }
 
-    def plan(
-        self,
-        target: Target | None = None,
-        *,
-        strict: bool = True,
-        device: Device = "cpu",
-        threads: int | None = None,
-        buffer_size: int | None = None,
-    ) -> Plan:
+    def plan(self, target: Target | None = None, *, strict: bool = True, device: Device = "cpu") -> Plan:
         """The plan of `load_into(target, tensors)`, or with no target that of `load(tensors)`. It reads no data."""
-        given: dict[str, Any] = {"threads": threads, "buffer_size": buffer_size}
-        options = self._options | {option: value for option, value in given.items() if value is not None}
         if target is None:
-            return Plan(fresh_outputs(self._tensors, device), **options)
+            return Plan(fresh_outputs(self._tensors, device), **self._options)
         filling = Filling(target, self._tensors, strict, device)
-        return Plan(filling.outputs, finish=filling.finish, **options)
+        return Plan(filling.outputs, finish=filling.finish, **self._options)
 
     def set_up_planner(
         self, state_dict: dict[str, Any], metadata: Metadata | None = None, is_coordinator: bool = False
@@ -87,8 +77,8 @@ class RemapLoadPlanner(LoadPlanner):
                 leaves = in_checkpoint(reader.path, self._sources())
             self._plan = self._filling.plan(reader.group, leaves=leaves, **self._options)
             return LoadPlan([])
-        stored, none = self._match(), torch.Size([0])
         with without_overrides(), without_collection():
+            stored, none = self._match(), torch.Size([0])
             self._delivery = Delivery(self._filling.outputs, self._metadata, self._sources, **self._options)
             objects = [
                 ReadItem(LoadItemType.BYTE_IO, index, none, index, none, none) for index in map(MetadataIndex, stored)

@@ -170,6 +170,17 @@ def test_a_sharded_model_computes_and_trains(world, checkpoint, style, entry):
     world.run(fill_network, style, entry, checkpoint)
 
 
+def fill_while_tracing():
+    model = fully_shard(nn.Linear(2, 5, device="meta"), mesh=mesh_of(2))
+    with rt.tracing():
+        rt.load_into(model, {"weight": numbered(5, 2), "bias": numbered(5)})
+    return [type(parameter.to_local().data) for parameter in model.parameters()]
+
+
+def test_fsdp_pads_uneven_shards_with_real_memory_inside_tracing(two):
+    assert two.run(fill_while_tracing) == [[torch.Tensor] * 2] * 2
+
+
 def fill_stage(entry, checkpoint):
     mesh, expected = mesh_of(dist.get_world_size() // 2, 2), convert(originals())
     names = list(expected)[:8][mesh["inner"].get_local_rank() :: 2]

@@ -8,6 +8,7 @@ import torch
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
+from regiontensor.algebra.nest import count
 from regiontensor.dcp.leaves import ReaderChunk, in_metadata
 from regiontensor.dcp.requests import Request, Requests
 from regiontensor.errors import CheckpointError
@@ -16,7 +17,7 @@ from regiontensor.plan.destinations import Fresh, Memory, writable_bytes
 from regiontensor.plan.plan import BUFFER_SIZE, Plan
 from regiontensor.plan.schedule import Output
 from regiontensor.regions.blocks import Block
-from regiontensor.regions.deferred import all_blocks
+from regiontensor.regions.deferred import all_blocks, calls_of
 from regiontensor.regions.layout import layout_of, row_major
 from regiontensor.regions.sources import Chunks, Extent, Source
 from regiontensor.regions.values import Value, whole
@@ -57,7 +58,7 @@ class Delivery:
     ) -> None:
         self._options, self._used = options, used
         self._budget = (options["buffer_size"] or BUFFER_SIZE) // 2
-        own, delivered, placed, stored = [], [], [], []
+        own, doubtful, placed, stored = [], [], [], []
         for output in outputs:
             name, value, tensor = output
             assert isinstance(tensor, torch.Tensor)
@@ -65,17 +66,18 @@ class Delivery:
             sources = sources_of(blocks)
             if any(source.origin is None for source in sources):
                 Memory(layout_of(tensor), tensor.device, tensor).prepare()
-                delivered.append(output)
                 placed.append((name, blocks, tensor.detach()))
+                if not _is_one_block(blocks, tensor):
+                    doubtful.append(output)
             else:
                 own.append(output)
                 stored += sources
         leaves = in_metadata(metadata)
-        Plan(delivered, leaves=leaves, **options)  # never run: it checks the leaves, and that all is written once
+        Plan(doubtful, leaves=leaves, **options)  # never run: it checks deferred calls, and that all is written once
         slices = _slices(metadata)
         requests = Requests(placed, leaves, slices, self._budget)
         self._own = Plan([*own, *requests.independent], **options)
-        self._samples = {} if delivered else dict(_samples(stored, metadata, slices))
+        self._samples = {} if placed else dict(_samples(stored, metadata, slices))
         self._requests = [*requests.requests, *self._samples]
         self._staging: dict[Request, torch.Tensor] = {}
         self._spools: dict[Request, Spool] = {}
@@ -164,6 +166,12 @@ class Delivery:
 
 def sources_of(blocks: Sequence[Block]) -> list[Source]:
     return [source for block in all_blocks(blocks) for source in block.sources]
+
+
+def _is_one_block(blocks: list[Block], tensor: torch.Tensor) -> bool:
+    """Whether one block fills all of it, with no deferred call. Most tensors are so, and need no further check."""
+    fills = len(blocks) == 1 and count(blocks[0].nest) == tensor.numel() and tensor.is_contiguous()
+    return fills and not calls_of(blocks)
 
 
 def _slices(metadata: Metadata) -> bool:
