@@ -110,7 +110,8 @@ WRITES = _lines("""
     torch.index_select({twin}[None], 0, torch.tensor([0]), out={x}[None])
     {x}.__setitem__(({before}np.array({indices}) % {size},), {number}) ; {x}.__setitem__({advanced}, {twin}[{advanced}])
     {x}.__setitem__(({before}{flags},), {twin}[{before}{flags}]) ; {x}.__setitem__({x} > 0, {count})
-    {x}.index_put((torch.tensor([0]),), {element})
+    {x}.index_put((torch.tensor([0]),), {element}) ; {x}.__setitem__((..., {twin}.select(0, 0) > 0), {element})
+    {x}.__setitem__(..., {x}[{before}slice({start}, {start} + 1)]) ; torch._foreach_mul_([{x}, {x}[{box}]], {count})
 """)
 
 REBINDING = _lines("""
@@ -146,6 +147,8 @@ READ_AT_ONCE = _lines("""
     torch.tensor([{element}, {element2}]) ; np.asarray({integers}).tolist()
     F.batch_norm({batch}.float(), torch.zeros({x}.shape[1]), torch.ones({x}.shape[1]))
     {x}.tensor_split(leaf(torch.bool, {count}, [2]).long(), {dim}) ; setattr(p := torch.ones(1), 'data', {x} * 1) or p
+    setattr(p := torch.ones(1), 'data', {x}) or p[{box}].fill_({count}).tolist() ; {integers}[{box}].numpy().fill(1)
+    real({x}.dtype, 0, [1]).set_({x}[{box}]).zero_().tolist() ; {x}.set_(real({x}.dtype, 0, {shape}))
 """)
 
 QUESTIONS = _lines("""

@@ -14,6 +14,9 @@ __all__ = ["OpOverload"]
 
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 negative_view = torch._neg_view
+refuse_pointers = torch._C._set_throw_on_mutable_data_ptr
+"""Compiled code that asks for the tensor's memory gets an error, where it would get a null pointer and crash."""
+
 set_conjugate = torch._C._set_conj
 set_negative = torch._C._set_neg
 without_subclasses = torch._C.DisableTorchFunctionSubclass

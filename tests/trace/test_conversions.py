@@ -246,6 +246,29 @@ def test_past_the_block_cap_it_is_deferred(opened):
     assert first_difference(shuffled.materialize(), real(90_000)[order]) is None
 
 
+def test_pruning_by_an_irregular_real_mask_reads_nothing():
+    mask, tensor = torch.from_numpy(np.random.default_rng(0).random(20_000) < 0.5), real(8, 20_000)
+    pruned = leaf("w", 8, 20_000, dtype=torch.float32)[:, mask]
+    assert [deferred.operation for deferred in plan_of(pruned).deferred] == ["index"]
+    assert first_difference(pruned.materialize({"w": tensor}), tensor[:, mask]) is None
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda w: w.__setitem__(w.abs() < 2, 0),
+        lambda w: w.__setitem__(w[:, 0] > 0, w[1, 1]),
+        lambda w: w.__setitem__((slice(None), w[0] > 0), 1.5),
+        lambda w: w.__setitem__(slice(None), w[3]),
+        lambda w: torch._foreach_add_([w[:2], w[1:3]], 1),
+    ],
+)
+def test_writes_that_stay_blocks(write):
+    assert_blocks_match(lambda w: (write(w), w)[1], w=real(6, 5))
+    write(tensor := leaf("w", 6, 5))  # it has no file, so reading at once would raise
+    assert tensor.sources() == {"w"}
+
+
 def test_filling_by_columns_looks_at_few_blocks(monkeypatch):
     pairs, subtract = [], blocks.subtract
     monkeypatch.setattr(blocks, "subtract", lambda *pair: pairs.append(pair) or subtract(*pair))

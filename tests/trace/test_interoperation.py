@@ -65,8 +65,87 @@ def test_becoming_the_data_of_real_tensors(w, context):
     assert type(first) is nn.Parameter and first.is_cpu and first.stride() == (1, 6) and torch.equal(first, W.T)
     assert first.data_ptr() == second.data_ptr()
     assert torch.equal((given * 2).materialize(), W.T * 2)
-    with pytest.raises(rt.UnsupportedRegionOp, match="would not see the write"):
-        w.mul_(2)
+    w.mul_(2)
+    assert torch.equal(first, W.T * 2)
+
+
+def as_data(tensor):
+    real = torch.zeros(1)
+    real.data = tensor
+    return real
+
+
+def from_data(tensor):
+    tensor.data = real = torch.tensor(tensor.tolist())
+    return real
+
+
+@pytest.mark.parametrize(
+    "alias",
+    [
+        as_data,
+        from_data,
+        lambda w: as_data(w.T[1:, ::2]),
+        lambda w: torch.zeros(1).set_(w[1:]),
+        lambda w: torch.from_numpy(w.numpy()),
+        lambda w: torch.from_numpy(np.asarray(w[:, 2:])),
+    ],
+)
+def test_a_real_alias_and_its_symbolic_tensor_see_each_other_s_writes(alias):
+    def convert(tensors):
+        w = tensors["w"]
+        first = alias(w)
+        earlier = {"sum": w + 1, "copy": copy.deepcopy(w), "pickled": pickle.loads(pickle.dumps(w)), "mm": w @ w.T}
+        first.mul_(3)
+        second, between = as_data(w[2:]), torch.cat([w, w])
+        w[[0, 2]] += 1
+        second[:, 3].neg_()
+        return {"w": w, "first": first, "second": second, "between": between, **earlier}
+
+    assert_matches_eager(convert, {"w": W})
+
+
+def test_only_the_aliased_elements_are_read_and_held(w):
+    real = as_data(w[1])
+    assert w[2:].sources() == {"w"} and rt.RemapLoadPlanner({"w": w}).plan().bytes_read == 3 * 6 * 4
+    assert real.as_strided((4, 6), (6, 1), 0).count_nonzero() == 6
+
+
+AUGMENTED = [name for name in dir(operator) if name[:3] == "__i" and f"__{name[3:]}" in dir(torch.Tensor)]
+AUGMENTED.remove("__imatmul__")  # torch has no in-place form
+
+
+@pytest.mark.parametrize("name", AUGMENTED)
+def test_a_refused_write_is_not_turned_into_a_rebinding(name):
+    dtype = torch.float32 if name == "__itruediv__" else torch.int32
+    symbolic = rt.RegionTensor.leaf("w", [2, 3], dtype)
+    with pytest.raises(rt.UnsupportedRegionOp, match="no file behind it"):
+        getattr(operator, name)(torch.ones(2, 3, dtype=dtype), symbolic)
+    with pytest.raises(rt.UnsupportedRegionOp, match="overlaps"):
+        getattr(operator, name)(symbolic[:, 1:], symbolic[:, :-1])
+
+
+def test_other_refusals_are_type_errors():
+    with pytest.raises(TypeError, match="no file behind it"):
+        torch.ones(3)[:] = unreadable(3)
+
+
+@pytest.mark.parametrize("compare", [operator.eq, operator.ne, operator.lt, operator.matmul])
+def test_a_refusal_is_not_turned_into_false_or_another_error(compare):
+    with pytest.raises(rt.UnsupportedRegionOp, match="no file behind it"):
+        compare(torch.eye(3).to_sparse(), unreadable(3, 3))
+
+
+def test_a_deferred_write_checks_its_operands_for_overlap(w):
+    with pytest.raises(RuntimeError, match="refer to a single memory location"):
+        w[1:].add_(w[:-1], alpha=0.5)
+    with pytest.raises(rt.UnsupportedRegionOp, match="overlaps"):
+        w[:, 1:].lerp_(w[:, :-1], 0.5)
+
+
+def test_compiled_code_gets_an_error_and_no_null_pointer(w):
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+        torch.utils.dlpack.to_dlpack(w)
 
 
 def test_a_module_of_symbolic_parameters_can_move_to_another_device():
@@ -150,21 +229,22 @@ def test_an_element_that_was_never_written_is_an_error(w):
             tensor.materialize()
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda tensors: pickle.loads(pickle.dumps(tensors))])
-def test_copies_alias_each_other_and_not_the_original(duplicate):
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        copy.deepcopy,
+        lambda tensors: pickle.loads(pickle.dumps(tensors)),
+        lambda tensors: {name: copy.copy(tensor) for name, tensor in tensors.items()},
+    ],
+)
+def test_copies_alias_as_in_eager(duplicate):
     def convert(tensors):
         w = tensors["w"] + W
-        copied = duplicate({"w": w, "again": w, "norm": w.norm(), "table": W[0][w.long() % 6]})
+        copied = duplicate({"w": w, "again": w, "row": w[0], "norm": w.norm(), "table": W[0][w.long() % 6]})
         copied["again"][0] = 5
         return {"original": w, **copied}
 
     assert_matches_eager(convert, {"w": W})
-
-
-def test_deepcopy_keeps_views_together(w):
-    whole, row = copy.deepcopy([w, w[1]])
-    row.zero_()
-    assert whole[1].tolist() == [0] * 6 and torch.equal(w, W)
 
 
 def test_a_real_operand_is_copied_when_it_is_used(w):
@@ -181,6 +261,7 @@ def test_torch_save_writes_values(w, tmp_path):
     assert (
         type(loaded["w"]) is torch.Tensor and torch.equal(loaded["w"], W.T * 2) and torch.equal(loaded["parameter"], W)
     )
+    assert type(loaded["parameter"]) is nn.Parameter
 
 
 def test_save_file_names_the_way_out(w, tmp_path):
@@ -195,7 +276,7 @@ def test_save_file_names_the_way_out(w, tmp_path):
         lambda w: w.data_ptr(),
         lambda w: w.untyped_storage(),
         lambda w: w.apply_(abs),
-        lambda w: w.set_(W),
+        lambda w: w.set_(W.untyped_storage()),
         lambda w: operator.iadd(w[:, 1:], w[:, :-1]),
         lambda w: w.unfold(1, 3, 1).add_(1),
         lambda w: w[:, 1:].copy_(w[:, :-1]),
@@ -225,9 +306,7 @@ def test_constructors(convert):
     assert_matches_eager(lambda tensors: {"w": torch.as_tensor(convert(tensors["w"]))}, {"w": W})
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in dir(operator) if name[:3] == "__i" and name in vars(rt.RegionTensor)]
-)
+@pytest.mark.parametrize("name", AUGMENTED)
 def test_augmented_assignment_writes_in_place(name):
     def convert(tensors):
         row = tensors["w"][1]
@@ -235,11 +314,6 @@ def test_augmented_assignment_writes_in_place(name):
         return tensors
 
     assert_matches_eager(convert, {"w": W if name == "__itruediv__" else (W * 7).int()})
-
-
-def test_an_exported_array_cannot_be_written(w):
-    with pytest.raises(ValueError, match="read-only"):
-        w.numpy()[0] = 1
 
 
 def test_random_draws_are_eager_s():

@@ -80,6 +80,12 @@ def without_repeats(layout: Layout) -> Layout:
     return layout._replace(shape=torch.Size(shape))
 
 
+def covering(layout: Layout) -> Layout:
+    """A writable view, without flags, that has all the addresses of this one."""
+    once = without_repeats(Layout(*layout[:4]))
+    return once if is_writable(once) else Layout((reach(layout),), (1,), layout.offset, layout.dtype)
+
+
 def broadcast(layout: Layout, shape: Shape) -> Layout:
     """The view expanded to `shape`, which it must fit."""
     if layout.shape == shape:

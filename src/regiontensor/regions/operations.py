@@ -31,10 +31,14 @@ def map_arguments(function: Callable[[Any], Any], kind: type, arguments: Any) ->
     return arguments
 
 
-def tensors_in(arguments: Any) -> list[torch.Tensor]:
+def tensors_in(*arguments: Any) -> list[torch.Tensor]:
     """The tensors of `arguments`, in the order that `map_arguments` visits them."""
     found: list[torch.Tensor] = []
-    map_arguments(found.append, torch.Tensor, arguments)
+    for argument in arguments:
+        if isinstance(argument, (list, tuple, dict)):
+            found += tensors_in(*(argument.values() if isinstance(argument, dict) else argument))
+        elif isinstance(argument, torch.Tensor):
+            found.append(argument)
     return found
 
 

@@ -12,11 +12,12 @@ from regiontensor.algebra.split import TooFragmented
 from regiontensor.regions.blocks import Block, Contents, run, then
 from regiontensor.regions.deferred import Argument, Call, Result
 from regiontensor.regions.expressions import apply
-from regiontensor.regions.layout import Layout, Shape, footprint, is_writable, reach, row_major, without_repeats
+from regiontensor.regions.layout import Layout, Shape, covering, footprint, is_writable, reach, row_major
 from regiontensor.regions.operations import Operation, cast, conjugate, negate
 from regiontensor.regions.retype import narrow, retype, spread_out
 from regiontensor.regions.sources import Source
 
+REAL = "<tensor>"
 _ALIGNMENT = 64
 
 
@@ -79,9 +80,7 @@ class Value(NamedTuple):
     def as_argument(self) -> Argument:
         """Kernels choose their order of summation by strides and alignment, so a deferred call gets eager's."""
         layout = self.layout._replace(offset=self.layout.offset % _ALIGNMENT)
-        filled = without_repeats(Layout(*layout[:4]))
-        if not is_writable(filled):
-            filled = Layout((reach(layout),), (1,), layout.offset, layout.dtype)
+        filled = covering(layout)
         stored = Value(filled._replace(offset=self.layout.offset), self.contents)
         return Argument(layout, filled, stored.blocks_at(filled.strides, filled.offset))
 
@@ -111,6 +110,20 @@ class Value(NamedTuple):
 def dense(layout: Layout, blocks: list[Block]) -> Value:
     """The value whose `blocks` fill a storage of its own."""
     return Value(layout, Contents(blocks, prod(layout.shape), layout.dtype))
+
+
+def of_real(tensor: torch.Tensor, copy: bool) -> Value:
+    """The value of a real tensor: as it is now, or without `copy` as it will be when a plan runs."""
+    if tensor.is_conj() or tensor.is_neg():
+        tensor, copy = tensor.resolve_conj().resolve_neg(), False
+    layout = Layout(tensor.shape, tensor.stride(), 0, tensor.dtype)
+    size = tensor.numel() if tensor.is_contiguous() else reach(layout)
+    flat = tensor.as_strided((size,), (1,))
+    if copy and size > 4 * tensor.numel() and is_writable(layout):
+        # Only the elements are copied. The strides stay, since they decide the layouts and the rounding of results.
+        packed = of_real(tensor.clone(), copy=False)
+        return Value(layout, Contents(packed.blocks_at(layout.strides), size, layout.dtype))
+    return Value(layout, whole(Source(REAL, (size,), layout.dtype, flat.clone() if copy else flat)))
 
 
 def whole(source: Source) -> Contents:

@@ -32,7 +32,7 @@ from regiontensor.trace.tensor import (
     operator_rule,
 )
 from regiontensor.trace.values import captured, is_wrapper
-from regiontensor.trace.views import grown, view, view_in_place
+from regiontensor.trace.views import grown, set_to, view, view_in_place
 from regiontensor.trace.writes import assign, copy
 
 aten = torch.ops.aten
@@ -55,7 +55,7 @@ _LINEAR_ALGEBRA = (
 
 def dispatch(operator: OpOverload, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     rule = rule_for(operator)
-    if rule not in (view, _decompose, copy) and _meets_real_memory(operator, arguments, keywords):
+    if rule not in (view, _decompose, copy, set_to) and _meets_real_memory(operator, arguments, keywords):
         rule = run_now
     try:
         result = rule(operator, *arguments, **keywords)
@@ -69,7 +69,7 @@ RegionTensor._dispatch = dispatch
 
 def _meets_real_memory(operator: object, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
     """Whether the call writes to a real tensor, or has an operand that only eager can work with."""
-    real = [tensor for tensor in tensors_in((arguments, keywords)) if type(tensor) is not RegionTensor]
+    real = [tensor for tensor in tensors_in(*arguments, *keywords.values()) if type(tensor) is not RegionTensor]
     if not real:
         return False
     if any(not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized for tensor in real):
@@ -86,6 +86,8 @@ def rule_for(operator: OpOverload) -> Rule:
         return OPERATOR_RULES[operator]
     if composite_kernel(operator):
         return _decompose  # only under `inference_mode`: otherwise autograd has done so
+    if name.startswith("_foreach_") and portable_kernel(operator):
+        return _decompose
     if operator.is_view:
         return view
     if torch.Tag.inplace_view in tags:
@@ -113,7 +115,7 @@ def rule_for(operator: OpOverload) -> Rule:
 @function_rule(torch.nuclear_norm, torch.inverse, torch.Tensor.inverse)
 def _whole(function: Any, *arguments: Any, **keywords: Any) -> Any:
     """For a subclass, these composites pick an algorithm that rounds otherwise, or check their result at once."""
-    tensors = tensors_in((arguments, keywords))
+    tensors = tensors_in(*arguments, *keywords.values())
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return NotImplemented  # eager then picks that algorithm too
     if any(is_wrapper(tensor) and type(tensor) is not RegionTensor for tensor in tensors):
@@ -124,7 +126,7 @@ def _whole(function: Any, *arguments: Any, **keywords: Any) -> Any:
 
 @in_torch
 def _decompose(operator: OpOverload, *arguments: Any, **keywords: Any) -> Any:
-    kernel = composite_kernel(operator)
+    kernel = composite_kernel(operator) or portable_kernel(operator)
     assert kernel is not None
     return kernel(*arguments, **keywords)
 

@@ -20,8 +20,9 @@ from regiontensor.regions.sources import Extent
 from regiontensor.regions.values import Value, dense
 from regiontensor.trace.elementwise import combined
 from regiontensor.trace.joining import join, wrapped
+from regiontensor.trace.opaque import defer
 from regiontensor.trace.strides import broadcast_shape, iterated
-from regiontensor.trace.tensor import RegionTensor, current, new, operator_rule
+from regiontensor.trace.tensor import RegionTensor, current, intercepted, new, operator_rule
 from regiontensor.trace.values import captured, realized
 from regiontensor.trace.views import viewed
 from regiontensor.trace.writes import check_fits
@@ -40,7 +41,8 @@ class _Selection(NamedTuple):
     rest: Layout
     position: int
     offsets: Addresses
-    indices: list[torch.Tensor]
+    indices: dict[int, torch.Tensor]
+    """Real integers, by the dimension that they index."""
 
     @property
     def shape(self) -> Shape:
@@ -99,7 +101,7 @@ def _select(layout: Layout, given: Sequence[torch.Tensor | None]) -> _Selection 
         shape=tuple([layout.shape[d] for d in kept]), strides=tuple([layout.strides[d] for d in kept])
     )
     adjacent = max(indices) - min(indices) + 1 == len(indices)
-    return _Selection(rest, min(indices) if adjacent else 0, offsets, list(indices.values()))
+    return _Selection(rest, min(indices) if adjacent else 0, offsets, indices)
 
 
 def _gather(value: Value, selection: _Selection) -> Value:
@@ -141,8 +143,13 @@ def _index(operator: OpOverload, tensor: torch.Tensor, indices: Sequence[torch.T
     layout = layout_of(tensor)
     if (selection := _select(layout, indices)) is None:
         return _look_up(tensor, indices)
-    result = _indexed(selection.rest, selection.position, [layout_of(index) for index in selection.indices])
-    return new(_gather(captured(tensor), selection).laid_out(result))
+    known = selection.indices
+    result = _indexed(selection.rest, selection.position, [layout_of(index) for index in known.values()])
+    try:
+        return new(_gather(captured(tensor), selection).laid_out(result))
+    except TooFragmented:
+        # Without masks the shape is known, so the call can wait.
+        return defer(operator, tensor, [known.get(dimension) for dimension in range(max(known) + 1)])
 
 
 def _indexed(rest: Layout, position: int, indices: Sequence[Layout]) -> Layout:
@@ -187,6 +194,18 @@ def _index_select(operator: OpOverload, tensor: torch.Tensor, dimension: int, in
     return new(_gather(captured(tensor), selection))
 
 
+def _lone_mask(tensor: RegionTensor, indices: Sequence[torch.Tensor | None]) -> Value | None:
+    """The only index, aligned with `tensor`, if it is a mask that would have to be read, as in `w[w.isnan()] = 0`."""
+    *skipped, mask = indices
+    if not isinstance(mask, RegionTensor) or mask.dtype != torch.bool or any(index is not None for index in skipped):
+        return None
+    after = tensor.ndim - len(skipped) - mask.ndim
+    if after < 0 or mask.shape != tensor.shape[len(skipped) : tensor.ndim - after] or not mask.sources():
+        return None
+    layout, contents = current(mask)
+    return Value(viewed(aten.view.default, layout, (*mask.shape, *[1] * after)), contents)
+
+
 @operator_rule(aten.index_put_.default)
 def _index_put(
     operator: OpOverload,
@@ -196,12 +215,16 @@ def _index_put(
     accumulate: bool = False,
 ) -> Any:
     target = current(tensor)
-    if accumulate or not is_writable(target.layout) or (selection := _select(target.layout, indices)) is None:
+    if accumulate or not is_writable(target.layout):
         return NotImplemented
     if values.dtype != tensor.dtype:
         raise RuntimeError(
             f"Index put requires the source and destination dtypes match, got {tensor.dtype} and {values.dtype}."
         )
+    if not values.ndim and (mask := _lone_mask(tensor, indices)) is not None:
+        return intercepted(tensor.masked_fill_, new(mask), new(captured(values)))
+    if (selection := _select(target.layout, indices)) is None:
+        return NotImplemented
     if isinstance(values, RegionTensor) and values._storage is tensor._storage:
         return NotImplemented
     check_fits(values.shape, selection.shape)
@@ -221,5 +244,5 @@ def _index_put(
         if not is_ordered(view):
             return NotImplemented
         target = Value(target.layout, target.written(coalesce(select(view, (0,))), ordered.read([view])))
-    tensor._storage.contents = target.contents
+    tensor._storage.write(target.layout, target.contents)
     return tensor

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from regiontensor.regions.values import Value, filled
 from regiontensor.trace.tensor import Interception, RegionTensor, new
 from regiontensor.trace.values import captured, meta_tensor, realized, sample
 from regiontensor.trace.views import grown
-from regiontensor.trace.writes import assign
+from regiontensor.trace.writes import LENIENT, assign, check_overlap
 
 _DRAWS = ("normal_", "uniform_", "random_", "bernoulli_", "exponential_", "geometric_", "cauchy_", "log_normal_")
 _DRAWS_LIKE = ("rand_like", "randn_like", "randint_like")
@@ -40,7 +41,7 @@ class _Invocation:
     """A call taken apart: each distinct tensor has a slot."""
 
     def __init__(self, operator: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
-        self.tensors = list({id(tensor): tensor for tensor in tensors_in((arguments, keywords))}.values())
+        self.tensors = list({id(tensor): tensor for tensor in tensors_in(arguments, keywords)}.values())
         slots = {id(tensor): Slot(index) for index, tensor in enumerate(self.tensors)}
         self.function = BoundOperator(
             operator, *map_arguments(lambda t: slots[id(t)], torch.Tensor, (arguments, keywords))
@@ -53,6 +54,10 @@ class _Invocation:
             [keywords[name] for name in keywords if name not in outs],
         )
         self._read = {id(tensor) for tensor in tensors_in(inputs)}
+        # Each operand gets memory of its own, so the kernel would not see its writes to one in another.
+        for written, other in product([self.tensors[index] for index in self.written], self.tensors):
+            if isinstance(written, RegionTensor) and (other.ndim or not self.name.startswith(LENIENT)):
+                check_overlap(self.name, written, other)
 
     def value(self, tensor: torch.Tensor) -> Value:
         """What the call sees of `tensor`. If it will only overwrite it, nothing is read."""

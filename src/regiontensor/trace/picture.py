@@ -21,6 +21,8 @@ from regiontensor.regions.blocks import Block
 from regiontensor.regions.expressions import flatten
 from regiontensor.regions.layout import Shape, row_major
 from regiontensor.trace.origins import CONSTANT, UNWRITTEN, Origin, Origins
+from regiontensor.trace.values import value_of
+from regiontensor.units import counted
 
 _HUES = (212, 28, 140, 300, 55, 180)
 _SHADES, _DRIFTS = 16, 4
@@ -48,14 +50,10 @@ class Family(NamedTuple):
 
 def picture(tensor: torch.Tensor) -> str:
     """Text takes the colour of the page, and nothing has an id, so any number of pictures suit any page."""
-    from regiontensor.trace.values import value_of  # which imports the tensor class, which imports this
-
     value = value_of(tensor)
     shape, blocks = tuple(value.shape), value.blocks
     drawing = _Drawing(shape, Origins(blocks))
-    summary = (
-        f"{list(shape)} {str(value.dtype).removeprefix('torch.')}, {len(blocks):,} block{'s' * (len(blocks) != 1)}"
-    )
+    summary = f"{list(shape)} {str(value.dtype).removeprefix('torch.')}, {counted(len(blocks), 'block')}"
     if operations := _operations(blocks):
         summary += f", with {', '.join(operations)}"
     drawing.heading(summary)

@@ -3,17 +3,16 @@
 import copy
 import sys
 from collections.abc import Iterable
-from functools import partialmethod
 from typing import Any
 
 import torch
 
-from regiontensor.errors import UnsupportedRegionOp, unsupported
+from regiontensor.errors import unsupported
 from regiontensor.internals import before_setting_data
-from regiontensor.regions.blocks import Block
+from regiontensor.regions.blocks import Block, Contents
 from regiontensor.regions.deferred import all_blocks, calls_of, in_dependency_order
 from regiontensor.regions.expressions import Expression
-from regiontensor.regions.layout import Layout
+from regiontensor.regions.layout import Layout, row_major
 from regiontensor.regions.operations import map_arguments
 from regiontensor.trace.tensor import (
     RegionTensor,
@@ -22,46 +21,28 @@ from regiontensor.trace.tensor import (
     function_rule,
     intercepted,
     operator_rule,
-    rebind,
     wrap,
 )
-from regiontensor.trace.values import captured, realized, sample
+from regiontensor.trace.values import is_wrapper, realized, sample
+from regiontensor.trace.views import become
 
 Tensor: Any = torch.Tensor
 
-_AUGMENTED = {
-    **{name: name for name in ("add", "sub", "mul", "pow")},
-    "truediv": "div",
-    "floordiv": "floor_divide",
-    "mod": "remainder",
-    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
-    **{f"{side[0]}shift": f"bitwise_{side}_shift" for side in ("left", "right")},
-}
+
+def _repr_html(tensor: RegionTensor) -> str:
+    from regiontensor.trace.picture import picture  # only notebooks need it
+
+    return picture(tensor)
 
 
-def _augmented(tensor: RegionTensor, method: Any, other: Any) -> Any:
-    """Torch's own `+=` takes a refusal for any `TypeError`, upon which Python would quietly do `x = x + y` instead."""
-    try:
-        return method(tensor, other)
-    except TypeError as error:
-        if isinstance(error, UnsupportedRegionOp):
-            raise
-        return NotImplemented
-
-
-for _symbol, _name in _AUGMENTED.items():
-    setattr(RegionTensor, f"__i{_symbol}__", partialmethod(_augmented, getattr(Tensor, f"{_name}_")))
+RegionTensor._repr_html_ = _repr_html  # type: ignore[attr-defined]
 
 
 @function_rule(Tensor.data.__set__)
 def _set_data(function: Any, tensor: RegionTensor, other: torch.Tensor) -> None:
-    if isinstance(other, RegionTensor):
-        rebind(tensor, other._layout, other._storage)
-    elif _is_dense_on_cpu(other):
-        layout, contents = captured(other)
-        rebind(tensor, layout, Storage(contents))
-    else:
+    if not _is_dense_on_cpu(other):
         raise unsupported("Assigning to .data", "a symbolic tensor can only become another dense CPU tensor.")
+    become(tensor, other)
 
 
 def _can_set_data(old: torch.Tensor, new: torch.Tensor) -> bool | None:
@@ -71,14 +52,13 @@ def _can_set_data(old: torch.Tensor, new: torch.Tensor) -> bool | None:
     if isinstance(new, RegionTensor) and old.is_meta:
         return False
     if isinstance(new, RegionTensor) and new.untyped_storage().device.type == "meta":
-        Tensor.data.__set__(new, realized([current(new)])[0])
-        new._storage.lent = True
+        Tensor.data.__set__(new, new._storage.share(new._layout))
     return None
 
 
 def _is_dense_on_cpu(tensor: object) -> bool:
     return isinstance(tensor, RegionTensor) or (
-        isinstance(tensor, torch.Tensor) and tensor.is_cpu and tensor.layout == torch.strided
+        isinstance(tensor, torch.Tensor) and tensor.is_cpu and tensor.layout == torch.strided and not is_wrapper(tensor)
     )
 
 
@@ -99,12 +79,14 @@ def _split_at_tensor(function: Any, *arguments: Any, **keywords: Any) -> Any:
     return intercepted(function, *arguments, **keywords)
 
 
-@function_rule(Tensor.tolist, Tensor.numpy, Tensor.__array__)
+@function_rule(Tensor.numpy, Tensor.__array__)
 def _export(function: Any, tensor: RegionTensor, *arguments: Any, **keywords: Any) -> Any:
-    result = function(realized([current(tensor)])[0].requires_grad_(tensor.requires_grad), *arguments, **keywords)
-    if function is not Tensor.tolist and not result.flags.owndata:
-        result.flags.writeable = False  # in eager, a write to the array would reach the tensor
-    return result
+    return function(tensor._storage.share(tensor._layout).requires_grad_(tensor.requires_grad), *arguments, **keywords)
+
+
+@function_rule(Tensor.tolist)
+def _to_list(function: Any, tensor: RegionTensor) -> Any:
+    return function(realized([current(tensor)])[0])
 
 
 @function_rule(Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__bool__, Tensor.__complex__)
@@ -147,8 +129,15 @@ def _is_set_to(function: Any, first: torch.Tensor, second: torch.Tensor) -> bool
 @function_rule(Tensor.__deepcopy__)
 def _deepcopy(function: Any, tensor: RegionTensor, memo: dict[int, Any]) -> RegionTensor:
     # Views that shared a storage share its copy. The memo keeps the original alive, so that its id stays its own.
-    _, storage = memo.setdefault(id(tensor._storage), (tensor._storage, Storage(tensor._storage.contents)))
+    if id(tensor._storage) not in memo:
+        memo[id(tensor._storage)] = tensor._storage, Storage(_whole_storage(tensor))
+    _, storage = memo[id(tensor._storage)]
     return _rebuild((), tensor._layout, storage, tensor.requires_grad, copy.deepcopy(vars(tensor), memo))
+
+
+def _whole_storage(tensor: RegionTensor) -> Contents:
+    contents = tensor._storage.contents
+    return tensor._storage.value(row_major((contents.size,), contents.dtype)).contents
 
 
 @function_rule(Tensor.__reduce_ex__)
@@ -157,11 +146,14 @@ def _reduce(function: Any, tensor: RegionTensor, protocol: int) -> Any:
     while frame is not None and frame.f_globals.get("__name__") != "torch.serialization":
         frame = frame.f_back
     if frame is not None:  # `torch.save` makes a checkpoint, which must hold values
-        return tensor.materialize().requires_grad_(tensor.requires_grad).__reduce_ex__(protocol)
-    blocks = tensor._storage.contents.blocks
+        real = tensor.materialize().requires_grad_(tensor.requires_grad)
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        return (torch.nn.Parameter(real, real.requires_grad) if is_parameter else real).__reduce_ex__(protocol)
+    contents = _whole_storage(tensor)
+    blocks = contents.blocks
     # Pickle recurses. With each node listed after those that it refers to, it never goes deep.
     nodes = [*_expressions_in_order(all_blocks(blocks)), *in_dependency_order(calls_of(blocks), set())]
-    return _rebuild, (nodes, tensor._layout, tensor._storage, tensor.requires_grad, vars(tensor))
+    return _rebuild, (nodes, tensor._layout, Storage(contents), tensor.requires_grad, vars(tensor))
 
 
 def _expressions_in_order(blocks: Iterable[Block]) -> list[Expression]:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from regiontensor.errors import unsupported
+from regiontensor.errors import UnsupportedRegionOp
 from regiontensor.internals import (
     AUTOCAST_KEYS,
     DispatchMode,
@@ -14,6 +14,7 @@ from regiontensor.internals import (
     make_wrapper,
     pop_mode,
     push_mode,
+    refuse_pointers,
     set_conjugate,
     set_negative,
     without_subclasses,
@@ -21,12 +22,14 @@ from regiontensor.internals import (
 from regiontensor.pauses import without_collection
 from regiontensor.plan.destinations import Fresh
 from regiontensor.plan.plan import Plan
-from regiontensor.regions.blocks import Contents
 from regiontensor.regions.deferred import all_blocks
 from regiontensor.regions.layout import Layout, row_major
 from regiontensor.regions.sources import Source, in_memory
-from regiontensor.regions.values import Value, is_named, whole
+from regiontensor.regions.values import Value, is_named
 from regiontensor.trace.coordinates import RegionBlock, region_blocks
+from regiontensor.trace.refusals import RefusedOperator, may_be_operator, recast
+from regiontensor.trace.storage import Storage as Storage
+from regiontensor.units import counted
 
 Rule = Callable[..., Any]
 """Takes the function or operator, and then its arguments. Gives `NotImplemented` for a case that it leaves."""
@@ -57,29 +60,6 @@ def operator_rule(*operators: OpOverload) -> Callable[[Rule], Rule]:
         return rule
 
     return register
-
-
-class Storage:
-    """What views share. A write replaces the contents, so that values taken earlier stay as they were."""
-
-    __slots__ = ("held", "lent")
-
-    def __init__(self, held: Contents | Source) -> None:
-        self.held = held
-        """A source stands for all of itself, which saves making blocks for each tensor of a checkpoint."""
-        self.lent = False
-
-    @property
-    def contents(self) -> Contents:
-        held = self.held
-        return whole(held) if isinstance(held, Source) else held
-
-    @contents.setter
-    def contents(self, contents: Contents) -> None:
-        if self.lent:
-            reason = "it became the `.data` of a real tensor, which would not see the write. Assign a clone instead."
-            raise unsupported("Writing to a symbolic tensor", reason)
-        self.held = contents
 
 
 class RegionTensor(torch.Tensor):
@@ -122,14 +102,13 @@ class RegionTensor(torch.Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         names = sorted(self.sources())
         listed = ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
-        blocks = len(current(self).blocks)
-        summary = f"{blocks:,} block{'s' * (blocks != 1)}" + (f" from {listed}" if names else "")
+        summary = counted(len(current(self).blocks), "block") + (f" from {listed}" if names else "")
         return f"RegionTensor({list(self._layout.shape)}, {self._layout.dtype}, {summary})"
 
-    def _repr_html_(self) -> str:
-        from regiontensor.trace.picture import picture  # only notebooks need it
-
-        return picture(self)
+    def __copy__(self) -> "RegionTensor":
+        copy = wrap(self._layout, self._storage)
+        vars(copy.requires_grad_(self.requires_grad)).update(vars(self))
+        return copy
 
     # Converters ask for these all the time, and torch's own would go round through `__torch_function__`.
     shape = property(lambda self: self._layout.shape)
@@ -142,11 +121,16 @@ class RegionTensor(torch.Tensor):
         if len(types) > 1 and not all(issubclass(kind, torch.Tensor) for kind in types):
             return NotImplemented  # such as the dimensions of functorch.dim, which come back with plain calls
         keywords = keywords or {}
-        with without_subclasses():
-            if (rule := FUNCTION_RULES.get(function)) is not None:
-                if (result := rule(function, *arguments, **keywords)) is not NotImplemented:
-                    return result
-            return intercepted(function, *arguments, **keywords)
+        try:
+            with without_subclasses():
+                if (rule := FUNCTION_RULES.get(function)) is not None:
+                    if (result := rule(function, *arguments, **keywords)) is not NotImplemented:
+                        return result
+                return intercepted(function, *arguments, **keywords)
+        except RefusedOperator as refusal:
+            if may_be_operator(function):
+                raise
+            raise recast(refusal, UnsupportedRegionOp) from refusal.__cause__
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:  # type: ignore[override]
@@ -154,8 +138,11 @@ class RegionTensor(torch.Tensor):
             return NotImplemented  # another subclass, such as DTensor, unwraps itself first
         if operator is _DEVICE:
             return CPU
-        with without_subclasses():
-            return cls._dispatch(operator, arguments, keywords or {})
+        try:
+            with without_subclasses():
+                return cls._dispatch(operator, arguments, keywords or {})
+        except UnsupportedRegionOp as refusal:
+            raise recast(refusal, RefusedOperator) from refusal.__cause__
 
 
 _OURS = frozenset({RegionTensor, torch.Tensor, torch.nn.Parameter})
@@ -206,6 +193,7 @@ def wrap(layout: Layout, storage: Storage) -> RegionTensor:
     )
     tensor._layout = layout
     tensor._storage = storage
+    refuse_pointers(tensor)
     if conjugate or negative:
         set_conjugate(tensor, conjugate)
         set_negative(tensor, negative)
@@ -218,7 +206,7 @@ def new(value: Value) -> RegionTensor:
 
 
 def current(tensor: RegionTensor) -> Value:
-    return Value(tensor._layout, tensor._storage.contents)
+    return tensor._storage.value(tensor._layout)
 
 
 def rebind(tensor: RegionTensor, layout: Layout, storage: Storage) -> RegionTensor:

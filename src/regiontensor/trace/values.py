@@ -8,18 +8,15 @@ import torch
 from regiontensor.errors import CheckpointError
 from regiontensor.plan.plan import Plan
 from regiontensor.regions.blocks import Contents
-from regiontensor.regions.layout import Layout, is_writable, reach, with_layout
+from regiontensor.regions.layout import Layout, reach, with_layout
 from regiontensor.regions.operations import constant
-from regiontensor.regions.sources import Source
-from regiontensor.regions.values import Value, filled, whole
+from regiontensor.regions.values import REAL, Value, filled, of_real
 from regiontensor.trace.tensor import CPU, RegionTensor, current
 
 __all__ = ["Value", "captured", "meta_tensor", "realized", "sample", "value_of"]
 
-_REAL = "<tensor>"
 
-
-def value_of(tensor: object, name: str = _REAL) -> Value:
+def value_of(tensor: object, name: str = REAL) -> Value:
     """The value of a tensor to load or save. A real one is not copied: it is read when the plan runs."""
     if isinstance(tensor, RegionTensor):
         return Value(tensor._layout, tensor._storage.contents)
@@ -34,7 +31,7 @@ def value_of(tensor: object, name: str = _REAL) -> Value:
     if not tensor.is_cpu:
         # Worker threads fetch it a tile at a time, on streams that would not wait for this one.
         torch.accelerator.current_stream(tensor.device).synchronize()
-    return _view_of(tensor.detach(), copy=False)
+    return of_real(tensor.detach(), copy=False)
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
@@ -49,20 +46,7 @@ def captured(tensor: torch.Tensor) -> Value:
     tensor = tensor.detach().cpu()
     if tensor.numel() == 1:
         return filled(Layout(tensor.shape, tensor.stride(), 0, tensor.dtype), constant(tensor.clone()))
-    return _view_of(tensor, copy=True)
-
-
-def _view_of(tensor: torch.Tensor, copy: bool) -> Value:
-    if tensor.is_conj() or tensor.is_neg():
-        tensor, copy = tensor.resolve_conj().resolve_neg(), False
-    layout = Layout(tensor.shape, tensor.stride(), 0, tensor.dtype)
-    size = tensor.numel() if tensor.is_contiguous() else reach(layout)
-    flat = tensor.as_strided((size,), (1,))
-    if copy and size > 4 * tensor.numel() and is_writable(layout):
-        # Only the elements are copied. The strides stay, since they decide the layouts and the rounding of results.
-        packed = _view_of(tensor.clone(), copy=False)
-        return Value(layout, Contents(packed.blocks_at(layout.strides), size, layout.dtype))
-    return Value(layout, whole(Source(_REAL, (size,), layout.dtype, flat.clone() if copy else flat)))
+    return of_real(tensor, copy=True)
 
 
 def realized(values: Sequence[Value]) -> list[torch.Tensor]:

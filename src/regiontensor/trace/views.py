@@ -11,7 +11,7 @@ from regiontensor.internals import OpOverload, operator_path, without_out
 from regiontensor.regions.blocks import Contents
 from regiontensor.regions.layout import Layout, layout_of, reach
 from regiontensor.trace.strides import copied
-from regiontensor.trace.tensor import RegionTensor, operator_rule, rebind, wrap
+from regiontensor.trace.tensor import RegionTensor, Storage, operator_rule, rebind, wrap
 from regiontensor.trace.values import meta_tensor
 
 aten = torch.ops.aten
@@ -83,7 +83,7 @@ def grown(tensor: RegionTensor, layout: Layout) -> RegionTensor:
     contents = tensor._storage.contents
     if (missing := _bytes_past_end(layout, contents)) > 0:
         size = contents.size - (-missing // contents.dtype.itemsize)
-        tensor._storage.contents = Contents(contents.blocks, size, contents.dtype)
+        tensor._storage.held = Contents(contents.blocks, size, contents.dtype)
     return rebind(tensor, layout, tensor._storage)
 
 
@@ -93,7 +93,15 @@ def _resize_as(operator: OpOverload, tensor: RegionTensor, other: torch.Tensor, 
 
 
 @operator_rule(aten.set_.source_Tensor)
-def _set(operator: OpOverload, tensor: RegionTensor, other: torch.Tensor) -> RegionTensor:
-    if not isinstance(other, RegionTensor) or other.dtype != tensor.dtype:
-        raise unsupported(operator, "a symbolic tensor can only share the storage of a symbolic tensor of its dtype.")
-    return rebind(tensor, other._layout, other._storage)
+def set_to(operator: OpOverload, tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    if not isinstance(tensor, RegionTensor):
+        assert isinstance(other, RegionTensor)
+        return operator(tensor, other._storage.share(other._layout))  # type: ignore[no-any-return]
+    if other.dtype != tensor.dtype or not other.is_cpu:
+        raise unsupported(operator, "a symbolic tensor can only share the storage of a CPU tensor of its dtype.")
+    return become(tensor, other)
+
+
+def become(tensor: RegionTensor, other: torch.Tensor) -> RegionTensor:
+    """Make `tensor` an alias of `other`."""
+    return rebind(tensor, layout_of(other), other._storage if isinstance(other, RegionTensor) else Storage.of(other))

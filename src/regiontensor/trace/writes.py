@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from regiontensor.algebra.join import join
+from regiontensor.algebra.nest import Nest
 from regiontensor.algebra.split import without_limit
 from regiontensor.errors import unsupported
 from regiontensor.internals import OpOverload
@@ -28,18 +29,18 @@ from regiontensor.trace.values import captured, sample
 
 aten = torch.ops.aten
 
-_TOLERATE_EXPANDED = ("index_put", "index_fill", "masked_fill")
-"""Eager only warns when these write to an expanded tensor."""
+LENIENT = ("index_put", "index_fill", "masked_fill")
+"""Eager only warns when these write to an expanded tensor, and their value may be one of its own elements."""
 
 
 def assign(operator: object, tensor: RegionTensor, value: Value) -> RegionTensor:
     """Store `value`, broadcast and cast, in `tensor`."""
     layout = tensor._layout
-    if is_writable(layout) or not any(name in str(operator) for name in _TOLERATE_EXPANDED):
+    if is_writable(layout) or not any(name in str(operator) for name in LENIENT):
         value = _fitted(value, layout)
     if not is_writable(layout):
         raise unsupported(operator, "the strides of this view let its elements overlap, so a write has no one result.")
-    tensor._storage.contents = current(tensor).assigned(value)
+    tensor._storage.write(layout, current(tensor).assigned(value))
     return tensor
 
 
@@ -94,12 +95,25 @@ def _in_bytes(layout: Layout) -> Layout:
     return Layout((*layout.shape, size), strides, layout.offset * size, torch.uint8)
 
 
+def _is_spread_over(source: torch.Tensor, tensor: RegionTensor) -> bool:
+    """As in `w[:] = w[3]`: each element of the expanded `source` is copied onto itself, so no order of loops shows."""
+    if not isinstance(source, RegionTensor) or source._storage is not tensor._storage or is_dense(source._layout):
+        return False
+    target, own = tensor._layout, broadcast(source._layout, tensor.shape)
+    dimensions = list(zip(target.shape, target.strides, own.strides))
+    if 0 in target.shape or own[3:] != target[3:] or any(size > 1 and b not in (0, a) for size, a, b in dimensions):
+        return False
+    across = target._replace(shape=tuple([1 if stride else size for size, _, stride in dimensions]))
+    return bool(join(footprint(across), 0, Nest((own.offset,), ())))
+
+
 def copy(operator: OpOverload, tensor: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     if isinstance(tensor, RegionTensor):
         check_fits(source.shape, tensor.shape)
         if isinstance(source, RegionTensor) and (source._storage, source._layout) == (tensor._storage, tensor._layout):
             return tensor
-        check_overlap(operator, tensor, source)
+        if not _is_spread_over(source, tensor):
+            check_overlap(operator, tensor, source)
         return assign(operator, tensor, captured(source))
     if not tensor.is_meta:
         Plan([("the source of copy_", _fitted(captured(source), layout_of(tensor)), tensor.detach())]).execute()
