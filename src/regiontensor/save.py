@@ -18,7 +18,7 @@ from regiontensor.pauses import without_collection
 from regiontensor.plan.destinations import FileRange
 from regiontensor.plan.plan import Plan
 from regiontensor.storage.commit import Staging
-from regiontensor.storage.directory import is_url
+from regiontensor.storage.paths import is_url
 from regiontensor.trace.values import Value, value_of
 
 if TYPE_CHECKING:

@@ -18,6 +18,7 @@ from regiontensor.formats.writing import parse_size
 from regiontensor.plan.plan import Progress
 from regiontensor.save import converted_already, local_path, write_checkpoint
 from regiontensor.storage.commit import recover
+from regiontensor.storage.paths import is_url
 from regiontensor.units import size_text
 
 _LARGEST_COMPANION = 100 * 10**6
@@ -75,7 +76,7 @@ def run(options: Namespace) -> int:
 
 def _directory_of(source: str) -> str:
     path = os.path.expanduser(source)
-    return source if "://" in source else os.path.realpath(path if os.path.isdir(path) else os.path.dirname(path))
+    return source if is_url(source) else os.path.realpath(path if os.path.isdir(path) else os.path.dirname(path))
 
 
 @contextmanager

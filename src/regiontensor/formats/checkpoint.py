@@ -18,8 +18,9 @@ from regiontensor.formats.discovery import (
 from regiontensor.formats.safetensors import Header, read_safetensors
 from regiontensor.formats.validation import HEADER_LIMIT, ZIP_MAGIC, check_unique_keys, parsing, read_start, read_whole
 from regiontensor.regions.sources import Source
-from regiontensor.storage.directory import Directory, locate
+from regiontensor.storage.directory import Directory
 from regiontensor.storage.file import File
+from regiontensor.storage.paths import locate
 
 _LEGACY_NUMBER = 0x1950A86A20F9469CFC6C
 _LEGACY_MAGICS = (_LEGACY_NUMBER.to_bytes(10, "little"), b"L%dL" % _LEGACY_NUMBER)  # As text before pickle protocol 2.

@@ -19,7 +19,7 @@ from regiontensor.checkpoint import open_checkpoint
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.checkpoint import companion_files, read_checkpoint
 from regiontensor.formats.discovery import DCP_METADATA, INDEX_SUFFIX, STANDARD_NAMES, checkpoint_names
-from regiontensor.storage.directory import locate
+from regiontensor.storage.paths import is_url, locate
 from regiontensor.trace.tensor import RegionTensor
 
 _HUB_DEFAULTS = {
@@ -135,7 +135,7 @@ def open_repository(path: str | os.PathLike[str], options: dict[str, Any]) -> It
     name = os.path.expanduser(path)
     hub = {option: options.pop(option, default) for option, default in _HUB_DEFAULTS.items()}
     repository = Repository(name, hub, options.pop("variant", None), options.pop("use_safetensors", None))
-    if "://" not in name:
+    if not is_url(name):
         # One commit for all files, however the branch moves meanwhile.
         access = {option: hub[option] for option in ("token", "local_files_only", "cache_dir")}
         hub["revision"] = resolve_revision(name, hub["revision"], **access)

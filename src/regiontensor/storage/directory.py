@@ -13,8 +13,6 @@ from regiontensor.storage.local import LocalFile, unreadable
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_FLATTENED_URL = re.compile(r"[a-z][a-z0-9+]+:[/\\](?![/\\])")
-
 
 class Directory(ABC):
     name: str
@@ -56,33 +54,3 @@ class LocalDirectory(Directory):
 
     def file(self, name: str) -> File:
         return LocalFile(os.path.join(self.name, name))
-
-
-def is_url(path: str) -> bool:
-    """Refuses what `pathlib` leaves of a URL, which would pass for a local path and be quoted with its credentials."""
-    if (match := _FLATTENED_URL.match(path)) and not os.path.isdir(match[0]):
-        raise CheckpointError(
-            f"A path that starts with {match[0]} is a URL that lost a slash. Keep URLs out of `Path`."
-        )
-    return "://" in path
-
-
-def locate(path: str | os.PathLike[str], guesses: Collection[str]) -> tuple[Directory, File | None]:
-    """The directory at `path`, or else the file at `path` and the directory that it is in.
-
-    `guesses` are those that `entries` will be given. A web server is asked for them at the same time.
-    """
-    path = os.fspath(path)
-    if is_url(path):
-        try:
-            from regiontensor.storage.stores import locate_url
-        except ModuleNotFoundError as error:
-            raise CheckpointError(
-                f"Reading a URL needs {error.name}, which is not installed. Run `pip install 'regiontensor[remote]'`."
-            ) from None
-        return locate_url(path, guesses)
-    path = os.path.expanduser(path)
-    if os.path.isdir(path):
-        return LocalDirectory(path), None
-    file = LocalFile(path)
-    return LocalDirectory(os.path.dirname(file.name)), file
