@@ -258,6 +258,7 @@ def test_pruning_by_an_irregular_real_mask_reads_nothing():
     [
         lambda w: w.__setitem__(w.abs() < 2, 0),
         lambda w: w.__setitem__(w[:, 0] > 0, w[1, 1]),
+        lambda w: w.__setitem__(torch.arange(6) > 3, w[1, 1]),
         lambda w: w.__setitem__((slice(None), w[0] > 0), 1.5),
         lambda w: w.__setitem__(slice(None), w[3]),
         lambda w: torch._foreach_add_([w[:2], w[1:3]], 1),
@@ -267,6 +268,10 @@ def test_writes_that_stay_blocks(write):
     assert_blocks_match(lambda w: (write(w), w)[1], w=real(6, 5))
     write(tensor := leaf("w", 6, 5))  # it has no file, so reading at once would raise
     assert tensor.sources() == {"w"}
+
+
+def test_any_bytes_can_be_written_into_a_boolean_storage():
+    assert_blocks_match(lambda w: w.view(torch.int32).bitwise_right_shift_(1), w=real(4, 8, dtype=torch.bool))
 
 
 def test_filling_by_columns_looks_at_few_blocks(monkeypatch):

@@ -86,6 +86,7 @@ def from_data(tensor):
         as_data,
         from_data,
         lambda w: as_data(w.T[1:, ::2]),
+        lambda w: as_data(as_data(w[0]).numel() and w.view(torch.uint8)[:, ::4]),
         lambda w: torch.zeros(1).set_(w[1:]),
         lambda w: torch.from_numpy(w.numpy()),
         lambda w: torch.from_numpy(np.asarray(w[:, 2:])),

@@ -90,6 +90,8 @@ class Value(NamedTuple):
         blocks = _apply_flags(blocks, layout)
         if layout.dtype.itemsize < contents.dtype.itemsize:
             contents = retype(contents, layout.dtype)
+        elif contents.dtype is torch.bool and layout.dtype is not torch.bool:
+            contents = retype(contents, torch.uint8)  # copying booleans turns each byte into 0 or 1
         if (ratio := layout.dtype.itemsize // contents.dtype.itemsize) > 1:
             starts, loops = spread_out(region, ratio)
             region = coalesce(Nest(starts, (*loops, Loop(ratio, (1,)))))

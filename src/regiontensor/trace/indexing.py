@@ -194,16 +194,15 @@ def _index_select(operator: OpOverload, tensor: torch.Tensor, dimension: int, in
     return new(_gather(captured(tensor), selection))
 
 
-def _lone_mask(tensor: RegionTensor, indices: Sequence[torch.Tensor | None]) -> Value | None:
-    """The only index, aligned with `tensor`, if it is a mask that would have to be read, as in `w[w.isnan()] = 0`."""
+def _lone_mask(tensor: RegionTensor, indices: Sequence[torch.Tensor | None]) -> torch.Tensor | None:
+    """The only index, aligned with `tensor`, if it is a mask."""
     *skipped, mask = indices
-    if not isinstance(mask, RegionTensor) or mask.dtype != torch.bool or any(index is not None for index in skipped):
+    if mask is None or mask.dtype != torch.bool or any(index is not None for index in skipped):
         return None
     after = tensor.ndim - len(skipped) - mask.ndim
-    if after < 0 or mask.shape != tensor.shape[len(skipped) : tensor.ndim - after] or not mask.sources():
+    if after < 0 or mask.shape != tensor.shape[len(skipped) : tensor.ndim - after]:
         return None
-    layout, contents = current(mask)
-    return Value(viewed(aten.view.default, layout, (*mask.shape, *[1] * after)), contents)
+    return intercepted(mask.view, (*mask.shape, *[1] * after))  # type: ignore[no-any-return]
 
 
 @operator_rule(aten.index_put_.default)
@@ -221,11 +220,12 @@ def _index_put(
         raise RuntimeError(
             f"Index put requires the source and destination dtypes match, got {tensor.dtype} and {values.dtype}."
         )
+    aliased = isinstance(values, RegionTensor) and values._storage is tensor._storage
     if not values.ndim and (mask := _lone_mask(tensor, indices)) is not None:
-        return intercepted(tensor.masked_fill_, new(mask), new(captured(values)))
-    if (selection := _select(target.layout, indices)) is None:
-        return NotImplemented
-    if isinstance(values, RegionTensor) and values._storage is tensor._storage:
+        # A known mask is better turned into runs, since what they overwrite is then never read.
+        if aliased or (isinstance(mask, RegionTensor) and mask.sources()):
+            return intercepted(tensor.masked_fill_, new(captured(mask)), new(captured(values)))
+    if aliased or (selection := _select(target.layout, indices)) is None:
         return NotImplemented
     check_fits(values.shape, selection.shape)
     if 0 in selection.shape:

@@ -22,7 +22,7 @@ from regiontensor.regions.values import Value, filled
 from regiontensor.trace.tensor import Interception, RegionTensor, new
 from regiontensor.trace.values import captured, meta_tensor, realized, sample
 from regiontensor.trace.views import grown
-from regiontensor.trace.writes import LENIENT, assign, check_overlap
+from regiontensor.trace.writes import assign, check_overlap
 
 _DRAWS = ("normal_", "uniform_", "random_", "bernoulli_", "exponential_", "geometric_", "cauchy_", "log_normal_")
 _DRAWS_LIKE = ("rand_like", "randn_like", "randint_like")
@@ -56,7 +56,7 @@ class _Invocation:
         self._read = {id(tensor) for tensor in tensors_in(inputs)}
         # Each operand gets memory of its own, so the kernel would not see its writes to one in another.
         for written, other in product([self.tensors[index] for index in self.written], self.tensors):
-            if isinstance(written, RegionTensor) and (other.ndim or not self.name.startswith(LENIENT)):
+            if isinstance(written, RegionTensor):
                 check_overlap(self.name, written, other)
 
     def value(self, tensor: torch.Tensor) -> Value:

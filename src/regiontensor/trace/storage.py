@@ -5,6 +5,7 @@ from math import prod
 
 import torch
 
+from regiontensor.plan.destinations import Fresh
 from regiontensor.plan.plan import Plan
 from regiontensor.regions.blocks import Contents
 from regiontensor.regions.deferred import all_blocks
@@ -46,8 +47,9 @@ class Storage:
         if self.memory is None or not self._is_shared(layout):
             return Value(layout, self.contents)
         part = covering(layout)
-        copy = of_real(self.share(part), copy=True)
-        return Value(layout, Value(part, self.contents).assigned(copy))
+        value = Value(part, self.contents)
+        copy = Plan([(_SHARED, value, Fresh())]).execute()[_SHARED]
+        return Value(layout, value.assigned(of_real(copy, copy=False)))
 
     def write(self, layout: Layout, contents: Contents) -> None:
         """Take `contents`, which differ from the present ones only within the view `layout`."""
@@ -65,7 +67,7 @@ class Storage:
 
     def share(self, layout: Layout) -> torch.Tensor:
         """The view as a real tensor. From now on, its elements live there."""
-        return with_layout(self._move(covering(layout), self.contents), layout)
+        return with_layout(self._move(covering(layout), self.value(layout).contents), layout)
 
     def _move(self, part: Layout, contents: Contents) -> torch.Tensor:
         memory, size = self.memory, contents.size * contents.dtype.itemsize
@@ -74,7 +76,7 @@ class Storage:
         elif memory.nbytes() < size:
             memory.resize_(size)
         flat, value = _flat(memory, part.dtype), Value(part, contents)
-        Plan([("the shared tensor", value, with_layout(flat, part))]).execute()
+        Plan([(_SHARED, value, with_layout(flat, part))]).execute()
         self.memory, self.held = memory, value.assigned(Value(part, _reading(flat)))
         return flat
 

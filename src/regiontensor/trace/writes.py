@@ -29,14 +29,14 @@ from regiontensor.trace.values import captured, sample
 
 aten = torch.ops.aten
 
-LENIENT = ("index_put", "index_fill", "masked_fill")
-"""Eager only warns when these write to an expanded tensor, and their value may be one of its own elements."""
+_TOLERATE_EXPANDED = ("index_put", "index_fill", "masked_fill")
+"""Eager only warns when these write to an expanded tensor."""
 
 
 def assign(operator: object, tensor: RegionTensor, value: Value) -> RegionTensor:
     """Store `value`, broadcast and cast, in `tensor`."""
     layout = tensor._layout
-    if is_writable(layout) or not any(name in str(operator) for name in LENIENT):
+    if is_writable(layout) or not any(name in str(operator) for name in _TOLERATE_EXPANDED):
         value = _fitted(value, layout)
     if not is_writable(layout):
         raise unsupported(operator, "the strides of this view let its elements overlap, so a write has no one result.")
