@@ -1,6 +1,6 @@
 # Each target sets up the virtual environment that it needs.
 PYTHON ?= python3
-OLDEST = torch==2.9.0 safetensors==0.8.0 msgspec==0.19.0 numpy==1.26.0 tqdm==4.66.0 transformers==5.27.0 \
+OLDEST = torch==2.11.0 safetensors==0.8.0 msgspec==0.19.0 numpy==1.26.0 tqdm==4.66.0 transformers==5.27.0 \
 	accelerate==1.1.0 fsspec==2025.3.0 aiohttp==3.12.0 hypothesis==6.100.0
 NEWEST = torch transformers
 # The tests run on every core, so that each of them should use one.

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 import torch
-from hypothesis import find, given, settings
+from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
 
 import regiontensor as rt
@@ -35,7 +35,7 @@ def test_given_shapes_and_boxes(tensors, box):
 )
 def test_checkpoints_include_the_awkward_cases(wanted):
     found = find(
-        checkpoints(), lambda tensors: any(map(wanted, tensors.values())), settings=settings(phases=["generate"])
+        checkpoints(), lambda tensors: any(map(wanted, tensors.values())), settings=settings(phases=[Phase.generate])
     )
     assert any(map(wanted, found.values()))
 

@@ -95,7 +95,8 @@ def test_a_truncated_or_foreign_data_file(tmp_path):
 
 
 def save_with_edited_place(directory, **changes):
-    metadata = dcp.save({"edited": numbered(2), "plain": numbered(3)}, checkpoint_id=directory)
+    dcp.save({"edited": numbered(2), "plain": numbered(3)}, checkpoint_id=directory)
+    metadata = dcp.FileSystemReader(directory).read_metadata()
     [place] = [place for index, place in metadata.storage_data.items() if index.fqn == "edited"]
     vars(place).update(changes)
     (directory / ".metadata").write_bytes(pickle.dumps(metadata))
