@@ -97,6 +97,12 @@ def test_fuse_qkv(biases):
     torch.testing.assert_close(together, torch.cat(apart, 1))
 
 
+def test_fuse_qkv_leaves_cross_attention():
+    store({f"{kind}_attn.{role}_proj.weight": torch.randn(4, 4) for kind in ("self", "encoder") for role in "qkv"})
+    expected = {"self_attn.qkv_proj.weight", *(f"encoder_attn.{role}_proj.weight" for role in "qkv")}
+    assert converted("fuse_qkv", takes_config=False).keys() == expected
+
+
 def test_fuse_qkv_refuses(refused):
     weights = {f"attn.{role}_proj.weight": torch.ones(4, 4) for role in "qkv"}
     for tensors, words in [
@@ -162,6 +168,15 @@ def test_dequantise_fp8(quantisation):
     assert not rt.RemapLoadPlanner(lazy).plan().deferred
 
 
+@pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
+def test_dequantise_fp8_by_the_config_of_the_text_model(key):
+    weight, scale = fp8(4, 4), torch.rand(2, 2)
+    config = {"text_config": {key: {"weight_block_size": [2, 2]}}}
+    found = recipe("dequantise_fp8")({"a.weight": weight, "a.weight_scale": scale}, config, "float32")
+    assert_same(found, {"a.weight": weight.float() * scale.kron(torch.ones(2, 2))})
+    assert config == {"text_config": {}}
+
+
 def test_dequantise_fp8_refuses(refused):
     good = {"a.weight": fp8(8, 8), "a.weight_scale": torch.ones(())}
     for tensors, words in [
@@ -170,6 +185,7 @@ def test_dequantise_fp8_refuses(refused):
         (good | {"a.weight_scale": torch.ones(8, 1, dtype=torch.uint8)}, "no floating-point"),
         (good | {"a.weight_zero_point": torch.ones(())}, "another kind"),
         (good | {"b.weight": torch.ones(8, 8, dtype=torch.int8), "b.weight_scale": torch.ones(())}, "another kind"),
+        (good | {"a.pre_quant_scale": torch.ones(8)}, "another kind"),
         ({"a.weight": torch.ones(2)}, "no FP8"),
     ]:
         store(tensors)
@@ -207,12 +223,32 @@ def test_merge_lora(stabilised):
     torch.testing.assert_close(logits("out"), model(TOKENS).logits, atol=1e-4, rtol=1e-4)
 
 
-def test_merge_lora_into_conv1d_saved_without_its_prefix():
+@pytest.mark.parametrize("flag", [False, True])
+def test_merge_lora_into_conv1d_saved_without_its_prefix(flag):
     model = random_model("gpt2")
     store(model.transformer.state_dict(), read_config("in"))
-    store_adapter(adapt(model, "transformer.h.1.attn.c_proj", 2, 16, 16, 3), fan_in_fan_out=True)
+    store_adapter(adapt(model, "transformer.h.1.attn.c_proj", 2, 16, 16, 3), fan_in_fan_out=flag)
     converted("merge_lora", adapter="adapter")
     torch.testing.assert_close(logits("out"), model(TOKENS).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "bin"])
+def test_merge_lora_beside_a_whole_model(suffix):
+    store({"q.weight": torch.zeros(2, 2)})
+    store({"q.weight": torch.full((2, 2), 9.0)}, directory="adapter")
+    store_adapter({"q.lora_A.weight": torch.ones(1, 2), "q.lora_B.weight": torch.ones(2, 1)})
+    Path("adapter/adapter_model.safetensors").rename(f"adapter/adapter_model.{suffix}")
+    assert_same(converted("merge_lora", adapter="adapter"), {"q.weight": torch.full((2, 2), 6.0)})
+
+
+@pytest.mark.parametrize(
+    "other, config", [("shared.weight", {}), ("norm.weight", {"text_config": {"tie_word_embeddings": True}})]
+)
+def test_merge_lora_refuses_ties_that_the_top_of_the_config_denies(refused, other, config):
+    name = "encoder.embed_tokens"
+    store(dict.fromkeys([f"{name}.weight", other], torch.ones(2, 2)), {"tie_word_embeddings": False} | config)
+    store_adapter({f"{name}.lora_embedding_{factor}": torch.ones(2, 2) for factor in "AB"})
+    refused("merge_lora", "tied", adapter="adapter")
 
 
 def test_merge_lora_refuses(refused):
@@ -227,6 +263,7 @@ def test_merge_lora_refuses(refused):
         (pair("q"), {"peft_type": "ADALORA"}, "ADALORA"),
         (pair("q") | {"q.lora_B.bias": torch.ones(4)}, {}, "lora_B.bias"),
         (pair("q", outputs=1), {}, "[1, 4] in the adapter"),
+        ({}, {}, "saved empty"),
         (pair("k"), {}, "quantised"),
         (pair("v"), {}, "matches 0"),
         (pair("embed_tokens"), {}, "tied"),
@@ -261,6 +298,8 @@ def test_merge_ranks(embedding_dimension):
 def test_merge_ranks_refuses(refused):
     store_ranks(0, **{"norm.weight": torch.zeros(8)})
     refused("merge_ranks", "norm.weight differs")
+    store_ranks(0, **{"output.weight": fp8(5, 8)})
+    refused("merge_ranks", "output.weight is quantised")
     store_ranks(0, extra=torch.zeros(8))
     refused("merge_ranks", "different names")
     store_ranks(0)
@@ -279,7 +318,19 @@ def test_pad_vocabulary(kind):
     torch.testing.assert_close(logits("out"), expected)
 
 
+def test_pad_vocabulary_updates_every_size_that_it_changes():
+    def config(size):
+        sizes = {"vocab_size": size, "decoder_vocab_size": size, "decoder": {"vocab_size": size}}
+        return sizes | {"type_vocab_size": 2, "unpadded_vocab_size": 50, "text_config": None}
+
+    store({"shared.weight": torch.randn(50, 4)}, config(50))
+    converted("pad_vocabulary")
+    assert read_config("out") == config(128)
+
+
 def test_pad_vocabulary_refuses(refused):
+    store({"embed_tokens.weight": torch.ones(58, 4), "lm_head.weight": torch.ones(50, 4)}, {"vocab_size": 50})
+    refused("pad_vocabulary", "embed_tokens.weight [58, 4]")
     store({"wte.weight": torch.ones(50, 4), "final_logits_bias": torch.ones(1, 50)}, {"vocab_size": 50})
     refused("pad_vocabulary", "final_logits_bias")
     store({"wte.weight": fp8(50, 4)}, {"vocab_size": 50})

@@ -13,13 +13,17 @@ import regiontensor as rt
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 FOR_ACTIVATIONS = re.compile(r".*\.(input_scale|input_scale_ub|activation_scale)")
-OTHER_SCHEMES = re.compile(r".*(weight_scale(_inv|_2)?|weight_packed|qweight|_zero_point|_g_idx|_blocks)")
+OTHER_SCHEMES = re.compile(
+    r".*(weight_scale(_inv|_2)?|weight_packed|qweight|_zero_point|_g_idx|_blocks|pre_quant_scale)"
+)
 
 
 def convert(tensors, config, dtype="bfloat16"):
     if dtype not in ("bfloat16", "float16", "float32"):
         raise rt.CheckpointError(f"Cannot dequantise to {dtype}. Set dtype to bfloat16, float16 or float32.")
-    block = block_size(config.pop("quantization_config", None) or {})
+    sections = config, config.get("text_config") or {}
+    schemes = [section.pop(key, None) for section in sections for key in ("quantization_config", "compression_config")]
+    block = block_size(next(filter(None, schemes), {}))
     weights = [name for name, tensor in tensors.items() if tensor.dtype in FP8]
     if not weights:
         raise rt.CheckpointError("Found no FP8 weights to dequantise.")

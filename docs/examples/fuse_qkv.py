@@ -2,7 +2,8 @@
 
     regiontensor convert SRC DST --with fuse_qkv.py:convert
 
-`{q,k,v}_proj.weight` become `qkv_proj.weight`, and their biases `qkv_proj.bias`.
+`{q,k,v}_proj.weight` become `qkv_proj.weight`, and their biases `qkv_proj.bias`. Cross-attention stays as it is,
+since its queries have another input than its keys and values.
 """
 
 import re
@@ -12,19 +13,20 @@ import torch
 import regiontensor as rt
 
 PROJECTION = re.compile(r"(.*\.|)([qkv])_proj\.(.+)")
+CROSS_ATTENTION = re.compile(r"\b(encoder|cross)_?(attn|attention)\b")
 
 
 def convert(tensors):
     converted, layers = {}, {}
     for name, tensor in tensors.items():
-        if not (match := PROJECTION.fullmatch(name)):
+        if not (match := PROJECTION.fullmatch(name)) or CROSS_ATTENTION.search(name):
             converted[name] = tensor
         elif match[3] in ("weight", "bias"):
             layers.setdefault(match[1], {})[match[2], match[3]] = tensor
         else:
             raise rt.CheckpointError(f"Cannot fuse {name}: it is no plain weight or bias. Dequantise it first.")
     if not layers:
-        raise rt.CheckpointError("Found nothing to fuse: no name has `q_proj.` in it.")
+        raise rt.CheckpointError("Found nothing to fuse: no self-attention has a `q_proj`.")
 
     for prefix, parts in layers.items():
         weights = {role: parts.get((role, "weight")) for role in "qkv"}

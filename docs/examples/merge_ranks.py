@@ -42,6 +42,8 @@ def convert(source_path):
 
 
 def merge(name, parts, hidden):
+    if any(part.dtype.itemsize == 1 for part in parts):
+        raise rt.CheckpointError(f"{name} is quantised, and each rank has scales of its own. Use unquantised files.")
     if name == "tok_embeddings.weight":  # Llama 3 splits the vocabulary, and earlier ones the hidden dimension
         return torch.cat(parts, dim=0 if parts[0].shape[1] == hidden else 1)
     for pattern, dimension in SPLIT.items():

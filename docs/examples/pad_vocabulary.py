@@ -16,16 +16,17 @@ BY_TOKEN = re.compile(
     r"(.*\.)?(embed_tokens|embed_in|embed_out|tok_embeddings|word_embeddings|wte|shared|lm_head|proj_out|predictions)"
     r"(\.decoder)?\.(weight|bias)"
 )
+SIZES = re.compile(r"((encoder|decoder|src|tgt|padded)_)?vocab_size")
 
 
 def convert(tensors, config, multiple=128):
-    section = config.get("text_config", config)
+    section = config.get("text_config") or config
     if "vocab_size" not in section or multiple < 1:
         raise rt.CheckpointError("Padding needs a vocab_size in config.json, and a positive `multiple`.")
     size = section["vocab_size"]
     added = -size % multiple
-    names = [name for name, tensor in tensors.items() if size in tensor.shape]
-    if not names:
+    names = [name for name, tensor in tensors.items() if size in tensor.shape or BY_TOKEN.fullmatch(name)]
+    if not any(size in tensors[name].shape for name in names):
         raise rt.CheckpointError(f"No tensor has a dimension of {size}, which is the vocab_size in config.json.")
     padded = dict(tensors)
     for name in names:
@@ -36,7 +37,13 @@ def convert(tensors, config, multiple=128):
             raise rt.CheckpointError(f"{name} is quantised. Dequantise it first.")
         if added:
             padded[name] = torch.cat([tensor, tensor.mean(0).expand(added, *tensor.shape[1:])])
-    for holder in config, section:
-        if holder.get("vocab_size") == size:
-            holder["vocab_size"] = size + added
+    resize(config, size, size + added)
     return padded
+
+
+def resize(config, old, new):
+    for key, value in config.items():
+        if isinstance(value, dict):
+            resize(value, old, new)
+        elif SIZES.fullmatch(key) and value == old:
+            config[key] = new

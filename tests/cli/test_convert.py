@@ -91,6 +91,9 @@ def test_in_place(run, model, source):
         ("a.qweight", torch.int32),
         ("a.weight", torch.uint8),
         ("a_blocks", torch.uint8),
+        ("a.weight.quant_state.bitsandbytes__nf4", torch.uint8),
+        ("a.weight._data", torch.int8),
+        ("a.codes", torch.int16),
     ],
     ids=str,
 )
@@ -100,9 +103,54 @@ def test_a_cast_refuses_quantised_weights(run, name, dtype):
     assert run("convert q.safetensors out").status == 0
 
 
-def test_a_cast_refuses_a_quantised_config(run, model):
-    Path("in/config.json").write_text('{"quantization_config": {"bits": 4}}')
+@pytest.mark.parametrize("text", ['{"quantization_config": {"a": 4}}', '{"t": {"quantization_config": {"a": 4}}}'])
+def test_a_cast_refuses_a_quantised_config(run, model, text):
+    Path("in/config.json").write_text(text)
     run("convert in out --dtype float16").assert_error("quantization_config")
+
+
+@pytest.fixture
+def quantised(run):
+    rt.save_checkpoint({"a.weight": torch.ones(2).to(torch.float8_e4m3fn), "a.weight_scale": torch.tensor(3.0)}, "in")
+    Path("in/config.json").write_text('{"text_config": {"quantization_config": {"bits": 8}}}')
+    Path("in/hf_quant_config.json").write_text("{}")
+
+
+def test_nothing_calls_dequantised_weights_quantised(run, quantised):
+    function = "def convert(t): return {'a.weight': t['a.weight'].float() * t['a.weight_scale']}"
+    assert "quantised now: hf_quant_config.json" in run("convert in out --dtype bf16", function).out
+    assert (config(), sorted(os.listdir("out"))) == ({"text_config": {}}, ["config.json", "model.safetensors"])
+    run("convert in in --overwrite", function).assert_error("hf_quant_config.json", "Move it away")
+
+
+@pytest.mark.parametrize(
+    "result", ["{'w': t['a.weight'].view(torch.uint8)}", "{name: tensor.float() for name, tensor in t.items()}"]
+)
+def test_weights_that_still_need_scales_keep_their_config(run, quantised, result):
+    assert "Copied config.json, hf_quant_config.json" in run("convert in out", f"def convert(t): return {result}").out
+
+
+def test_the_config_of_the_destination_stays_true_when_the_source_has_none(run):
+    save_file({"w": torch.ones(2)}, "tuned.safetensors")
+    Path("out").mkdir()
+    Path("out/config.json").write_text('{"heads": 2, "dtype": "float16", "quantization_config": {"bits": 8}}')
+    run("convert tuned.safetensors out").assert_error("config.json names another dtype", "--overwrite")
+    for option, dtype in ("--dtype bf16", "bfloat16"), ("", "float32"):
+        assert "Updated config.json" in run(f"convert tuned.safetensors out --overwrite {option}").out
+        assert config() == {"heads": 2, "dtype": dtype}
+    assert "Updated" not in run("convert tuned.safetensors out --overwrite").out
+
+
+def test_the_summary_names_the_directories_left_behind(run, model):
+    for name in "1_Pooling", ".cache", "out":
+        Path("in", name).mkdir()
+    assert run("convert in in/out").out.endswith("Did not copy the sub-directories 1_Pooling\n")
+
+
+def test_a_source_without_tensors_is_no_success(run):
+    torch.save({"w": torch.ones(2).numpy()}, "arrays.pt")
+    run("convert arrays.pt out").assert_error("no torch tensors")
+    run("diff arrays.pt arrays.pt").assert_error("Neither")
 
 
 @pytest.mark.parametrize("start, encoding", [(codecs.BOM_UTF8, "utf-8"), (b"", "utf-16")])
@@ -131,6 +179,24 @@ def convert(tensors, config, name: str, count, sizes, *, flag=True, scale=1.0, l
     run(f"convert in other {settings} --set cuont=3", function).assert_error("cuont", "count")
     run("convert in other", function).assert_error("--set name=VALUE")
     run(f"convert in/model-00001-of-00002.safetensors other {settings}", function).assert_error("no config.json")
+
+
+@pytest.mark.parametrize("future", ["", "from __future__ import annotations"])
+def test_optional_and_path_arguments(run, model, future):
+    Path("g.py").write_text(f"""{future}
+from pathlib import Path
+from typing import Optional
+def convert(t, flag: Optional[bool], name: Optional[str], path: Path, count: int | None = 1, base=Path()):
+    print([flag, name, path / "a" == Path("2024/a"), count, base.name])
+    return t
+""")
+    command = "plan in --with g.py --set name=7 --set path=2024 --set count=None --set base=1 --set flag="
+    assert run(command + "FALSE").out.startswith("[False, '7', True, None, '1']")
+    run(command + "no").assert_error("must be bool")
+
+
+def test_no_command_lists_the_commands(run):
+    assert "{inspect,convert,plan,diff}" in run("").err
 
 
 def test_functions_chain_and_import_their_neighbours(run, model, monkeypatch):

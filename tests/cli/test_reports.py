@@ -139,6 +139,8 @@ def pair(first, second, dtype=torch.float32, second_dtype=None):
         (pair([-(2**63)], [2**63 - 1], torch.int64), "", 1, "1.84e+19"),
         (pair([2**64 - 1], [2**64 - 2], torch.uint64), "", 1, "1"),
         (pair([-1, 2**40 + 1], [-1, 2**40 + 1], torch.int64, torch.float64), "--ignore-dtypes", 0, None),
+        (pair([-1], [-1 - 2**-44], torch.int64, torch.float64), "--ignore-dtypes", 1, "5.68e-14"),
+        (pair([2**62 + 1], [2**62], torch.int64, torch.float64), "--ignore-dtypes", 1, "1"),
         (pair([0], [255], torch.uint8), "", 1, "255"),
         (pair([True], [False], torch.bool), "", 1, "1"),
         (pair([3 + 4j], [0], torch.complex128), "", 1, "5"),

@@ -11,7 +11,7 @@ def parser() -> ArgumentParser:
     root = ArgumentParser(
         prog="regiontensor", description="Convert, inspect and compare model checkpoints in bounded memory."
     )
-    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = root.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str, epilog: str | None = None) -> ArgumentParser:
         return commands.add_parser(name, help=summary, description=f"{name}: {summary}.", epilog=epilog)
@@ -40,7 +40,8 @@ def parser() -> ArgumentParser:
     diff = command(
         "diff",
         "compare the names, shapes, dtypes and values of two checkpoints",
-        "Exits with 0 if they match, 1 if they differ, and 2 on an error. With no tolerance, every bit must match.",
+        "Exits with 0 if they match, 1 if they differ, and 2 on an error. With no tolerance, every bit must match. "
+        "Only tensors are compared: not configs, nor other values in a torch.save file.",
     )
     diff.add_argument("first", metavar="A", help=_SOURCE)
     diff.add_argument("second", metavar="B", help=_SOURCE)

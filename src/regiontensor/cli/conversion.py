@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from regiontensor.checkpoint import open_checkpoint
-from regiontensor.cli.dtypes import cast, main_dtype, set_dtype
+from regiontensor.cli.dtypes import are_plain, cast, drop_quantisation, main_dtype, quantised, set_dtype
 from regiontensor.cli.failures import UsageError
 from regiontensor.cli.functions import Function
 from regiontensor.cli.tables import fold
@@ -30,6 +30,9 @@ class Conversion(NamedTuple):
     unused: list[str]
     """The tensors of SRC that no result is made from."""
 
+    dequantised: bool = False
+    """Whether SRC has quantised weights, and the results have none."""
+
     def describe_unused(self) -> str:
         if not self.unused:
             return ""
@@ -45,24 +48,41 @@ def trace(options: Namespace, companions: Iterable[File]) -> Conversion:
     _check(functions, settings)
     opens_source = bool(functions) and functions[0].opens_source
     tensors: dict[str, torch.Tensor] = {} if opens_source else dict(open_checkpoint(options.source))
+    if not tensors and not opens_source:
+        raise UsageError("SRC holds no torch tensors. Other values, such as NumPy arrays, are not read.")
     if not functions and not options.dtype:
         return Conversion(tensors, None, [])
 
     # Now, since the functions may write to these tensors.
     stored, old_dtype = {name: _sources([tensor]) for name, tensor in tensors.items()}, main_dtype(tensors)
+    was_quantised = bool(quantised(tensors))
     old_config = next((_read_config(file) for file in companions if file.base_name == CONFIG), None)
     config = copy.deepcopy(old_config)
     for function in functions:
         tensors = function(options.source if function.opens_source else tensors, config, settings)
     if functions and not tensors:
         raise UsageError(f"{functions[-1].name} returned no tensors. Check its names against `regiontensor inspect`.")
+    dequantised = was_quantised and are_plain(tensors)
+    if config and dequantised:
+        drop_quantisation(config)
     if options.dtype:
         tensors = cast(tensors, options.dtype, config or {})
     if config and (dtype := main_dtype(tensors)) and (options.dtype or dtype != old_dtype):
         set_dtype(config, dtype)
     used = _sources(tensors.values())
     unused = [name for name, sources in stored.items() if not sources <= used]
-    return Conversion(tensors, None if config == old_config else _encode(config), unused)
+    return Conversion(tensors, None if config == old_config else _encode(config), unused, dequantised)
+
+
+def adopted_config(file: File, tensors: Mapping[str, torch.Tensor]) -> bytes | None:
+    """A config that was written for other weights, made true of these. None if it is so already."""
+    old_config = _read_config(file)
+    config = copy.deepcopy(old_config)
+    if are_plain(tensors):
+        drop_quantisation(config)
+    if dtype := main_dtype(tensors):
+        set_dtype(config, dtype)
+    return None if config == old_config else _encode(config)
 
 
 def _check(functions: list[Function], settings: Mapping[str, str]) -> None:

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 
 import torch.distributed as dist
 
-from regiontensor.cli.conversion import CONFIG, trace
+from regiontensor.cli.companions import carry
+from regiontensor.cli.conversion import trace
 from regiontensor.cli.failures import UsageError
 from regiontensor.cli.tables import printable, total
 from regiontensor.collective import place_in, together
@@ -19,10 +20,6 @@ from regiontensor.plan.plan import Progress
 from regiontensor.save import converted_already, local_path, write_checkpoint
 from regiontensor.storage.commit import recover
 from regiontensor.storage.paths import is_url
-from regiontensor.units import size_text
-
-_LARGEST_COMPANION = 100 * 10**6
-"""Companions are held in memory. No tokenizer comes near this, so a larger file is weights or data of some kind."""
 
 
 def run(options: Namespace) -> int:
@@ -35,20 +32,19 @@ def run(options: Namespace) -> int:
             except ValueError as error:
                 raise UsageError(f"--max-shard-size: {error}") from None
             destination = local_path(options.destination)
-            in_place = _directory_of(options.source) == os.path.realpath(destination)
+            source = _directory_of(options.source)
+            in_place = source == os.path.realpath(destination)
             # An interrupted save may have moved the source away, so here it cannot wait for the next save to begin.
             if in_place and rank == 0 and recover(destination):
                 raise converted_already(destination)
         with together(group):
             companions = companion_files(destination if in_place else options.source)
             conversion = trace(options, companions)
-            carried = {file.base_name: file for file in companions if rank == 0 and not in_place}
-            skipped = [name for name, file in carried.items() if file.size > _LARGEST_COMPANION]
-            files = {
-                name: bytes(file.read_bytes(0, file.size)) for name, file in carried.items() if name not in skipped
-            }
-            if conversion.config is not None:
-                files[CONFIG] = conversion.config
+            files: dict[str, bytes] = {}
+            if rank == 0:
+                files, report = carry(
+                    [] if in_place else companions, source, destination, conversion, options.overwrite
+                )
         with _progress(rank, rank_count) as progress:
             write_checkpoint(
                 conversion.tensors,
@@ -63,10 +59,7 @@ def run(options: Namespace) -> int:
         ranks = f" on {rank_count} ranks" if rank_count > 1 else ""
         seconds = time.perf_counter() - started
         print(f"Wrote {total(conversion.tensors.values())}, to {options.destination} in {seconds:.1f} s{ranks}")
-        updated = [CONFIG] if conversion.config is not None else []
-        copied = [name for name in files if name not in updated]
-        too_large = f"Did not copy, as over {size_text(_LARGEST_COMPANION)}:"
-        for heading, names in ("Updated", updated), ("Copied", copied), (too_large, skipped):
+        for heading, names in report.items():
             if names:
                 print(heading, ", ".join(map(printable, names)))
         if conversion.unused:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from regiontensor.checkpoint import open_checkpoint
+from regiontensor.cli.failures import UsageError
 from regiontensor.cli.tables import dtype_name, fold, printable, total
 from regiontensor.formats.dtypes import NAMES
 from regiontensor.plan.destinations import Fresh
@@ -34,6 +35,8 @@ class Difference(NamedTuple):
 
 def run(options: Namespace) -> int:
     first, second = open_checkpoint(options.first), open_checkpoint(options.second)
+    if not first and not second:
+        raise UsageError("Neither A nor B holds a torch tensor. Other values, such as NumPy arrays, are not read.")
     shared = [name for name in first if name in second]
     comparable = [name for name in shared if first[name].shape == second[name].shape]
     tolerance = None if options.atol is None and options.rtol is None else (options.atol or 0, options.rtol or 0)
@@ -129,5 +132,7 @@ def _widened(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float]:
     """Two terms whose sum is exact, since float64 alone cannot tell large integers apart."""
     if tensor.dtype in (torch.int64, torch.uint64):
         bits = tensor.view(torch.int64)
-        return (bits & ~0xFFFF).view(tensor.dtype).double(), (bits & 0xFFFF).double()
+        high, low = (bits & ~0xFFFF).view(tensor.dtype).double(), (bits & 0xFFFF).double()
+        nearest = high + low
+        return nearest, high - nearest + low
     return tensor.to(torch.complex128 if tensor.dtype.is_complex else torch.float64), 0.0

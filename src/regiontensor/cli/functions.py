@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -17,6 +18,7 @@ from regiontensor.cli.failures import UsageError, users_code
 from regiontensor.trace.factories import tracing
 
 _PLAIN = {kind.__name__: kind for kind in (bool, int, float, str)}
+_OPTIONAL = re.compile(r"(?:typing\.)?Optional\[(.+)\]|(.+) \| None")
 _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
@@ -87,12 +89,19 @@ def _run_file(path: str) -> ModuleType:
 
 def _parse(text: str, parameter: Parameter) -> Any:
     """As the plain type of the parameter's annotation or default. Failing that, as JSON, or else as text."""
-    annotation = getattr(parameter.annotation, "__name__", str(parameter.annotation)).removesuffix(" | None")
+    annotation = parameter.annotation.__name__ if type(parameter.annotation) is type else str(parameter.annotation)
+    # As text, since that is all there is under `from __future__ import annotations`.
+    if optional := _OPTIONAL.fullmatch(annotation):
+        if text == "None":
+            return None
+        annotation = optional[1] or optional[2]
+    if re.fullmatch(r"[\w.]*Path", annotation) or isinstance(parameter.default, Path):
+        return Path(text)
     kind = _PLAIN.get(annotation) or _PLAIN.get(type(parameter.default).__name__)
     if kind is None:
         with suppress(msgspec.DecodeError):
             return msgspec.json.decode({"True": "true", "False": "false", "None": "null"}.get(text, text))
-        return Path(text) if annotation.endswith("Path") else text
+        return text
     try:
         return msgspec.convert(text, kind, strict=False)
     except msgspec.ValidationError:
