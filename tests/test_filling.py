@@ -275,3 +275,11 @@ def test_a_plain_load_imports_nothing_distributed():
         "assert not {'torch.distributed.tensor', 'torch.distributed.checkpoint'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_swapped_arguments_say_that_the_target_comes_first():
+    module = torch.nn.Linear(2, 2, bias=False)
+    tensors = {"weight": rt.RegionTensor.leaf("weight", (2, 2), torch.float32)}
+    for given in module, module.state_dict():
+        with pytest.raises((TypeError, rt.CheckpointError), match="first"):
+            rt.load_into(tensors, given)

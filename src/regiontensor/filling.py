@@ -20,6 +20,7 @@ from regiontensor.plan.plan import Plan, Progress
 from regiontensor.plan.schedule import Output
 from regiontensor.regions.layout import layout_of, with_layout
 from regiontensor.regions.values import Value
+from regiontensor.trace.tensor import RegionTensor
 from regiontensor.trace.values import is_wrapper, sample, value_of
 
 if TYPE_CHECKING:
@@ -141,6 +142,8 @@ class Filling:
     def _value(self, name: str, source: torch.Tensor, tensor: torch.Tensor) -> Value | None:
         """What this rank's part of `tensor` is to hold, if it has a part."""
         local = local_tensor(tensor)
+        if isinstance(local, RegionTensor):
+            raise CheckpointError(f"{name!r} is a RegionTensor, which cannot be loaded into. The target comes first.")
         if not _is_plain(local):
             raise CheckpointError(
                 f"{name!r} is a {type(local).__name__} with no plain array of values to load into. "

@@ -118,14 +118,18 @@ def without_out(operator: OpOverload, name: str | None = None) -> OpOverload | N
 
 
 @functools.cache
+def structured_out(operator: OpOverload) -> OpOverload | None:
+    """The `out=` form of an operator that is no more than an allocation and a call of that form."""
+    if written_parameters(operator) or not structured_kernel(operator):
+        return None
+    overloads = [getattr(operator.overloadpacket, overload) for overload in operator.overloadpacket.overloads()]
+    return next((other for other in overloads if out_parameters(other) and without_out(other) is operator), None)
+
+
+@functools.cache
 def written_parameters(operator: OpOverload) -> tuple[str, ...]:
     arguments = operator._schema.arguments
     return tuple(argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write)
-
-
-def was_written(tensor: torch.Tensor) -> bool:
-    """Whether it, or a view of the same memory, was changed in place. Inference tensors keep no record."""
-    return not tensor.is_inference() and tensor._version > 0
 
 
 def operator_path(operator: OpOverload) -> tuple[str, str, str]:

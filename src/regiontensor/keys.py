@@ -18,7 +18,11 @@ class Keys(NamedTuple):
 
 def check_dict(tensors: object) -> None:
     if not isinstance(tensors, Mapping):
-        way_out = " Pass its `state_dict()`." if isinstance(tensors, torch.nn.Module) else ""
+        way_out = (
+            " Pass its `state_dict()`, or pass it first if it is to be filled."
+            if isinstance(tensors, torch.nn.Module)
+            else ""
+        )
         raise TypeError(f"Expected a dict of tensors, not a {type(tensors).__name__}.{way_out}")
 
 

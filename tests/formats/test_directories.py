@@ -221,3 +221,8 @@ def test_local_safetensors_need_no_other_machinery(tmp_path):
     program = "import sys, regiontensor; regiontensor.open_checkpoint(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True).split()
     assert not {"fsspec", "aiohttp", "regiontensor.formats.pickles", "torch.distributed.checkpoint"} & set(modules)
+
+
+def test_a_bare_hub_name_says_how_to_write_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert_refused("google/flan-t5-small", "does not exist", "hf://google/flan-t5-small")

@@ -1,5 +1,6 @@
 """What a plan promises about coverage, reads, memory and threads."""
 
+import math
 import os
 import threading
 import weakref
@@ -12,10 +13,18 @@ from stored import entry, write_raw
 import regiontensor as rt
 from regiontensor.plan.destinations import Fresh
 from regiontensor.plan.plan import Plan
+from regiontensor.plan.worker import Worker
 from regiontensor.regions.blocks import Block, Contents, run
 from regiontensor.regions.layout import row_major
 from regiontensor.regions.sources import Source
 from regiontensor.regions.values import Value
+
+
+def sparse(directory, *shape):
+    size = 2 * math.prod(shape)
+    path = write_raw(directory / "model.safetensors", {"w": entry("BF16", shape, 0, size)})
+    os.truncate(path, path.stat().st_size + size)
+    return rt.open_checkpoint(path)["w"]
 
 
 @pytest.fixture
@@ -40,9 +49,7 @@ def test_neighbours_share_a_read_and_shared_bytes_are_read_once(stored):
 
 @pytest.mark.parametrize("convert", [torch.t, torch.Tensor.float, lambda w: w[:, ::2] * w[:, 1::2]])
 def test_buffers_do_not_grow_with_a_tensor(convert, tmp_path):
-    path = write_raw(tmp_path / "model.safetensors", {"w": entry("BF16", [1 << 15, 1 << 14], 0, 1 << 30)})
-    os.truncate(path, path.stat().st_size + (1 << 30))
-    plan = rt.RemapLoadPlanner({"w": convert(rt.open_checkpoint(path)["w"])}, buffer_size=16 << 20).plan()
+    plan = rt.RemapLoadPlanner({"w": convert(sparse(tmp_path, 1 << 15, 1 << 14))}, buffer_size=16 << 20).plan()
     assert max(read.length for read in plan.reads) <= 16 << 20
     assert 0 < plan.peak_memory <= 16 << 20 and plan.bytes_read < 1.01 * 2**30
 
@@ -93,3 +100,43 @@ def test_a_plan_can_run_twice_and_its_results_are_apart(stored):
     for tensor in first.values():
         tensor.zero_()
     assert second["w"].unique().tolist() == [1.0] and second["product"].unique().tolist() == [1024.0]
+
+
+@pytest.mark.parametrize("last", [torch.neg, torch.sigmoid])
+def test_outputs_that_share_a_deferred_result_run_together(last, stored, tmp_path, monkeypatch):
+    plans = []
+    monkeypatch.setattr(Plan, "execute", lambda plan, progress: plans.append(plan))
+
+    def peak(count):
+        products = {name: stored[name] @ stored[name] for name in list(stored)[:count]}
+        converted = {f"{name}.scale": product.amax(1) for name, product in products.items()}
+        converted |= {name: last(product).half() for name, product in products.items()}
+        rt.save_checkpoint(converted, tmp_path / str(count))
+        rt.load(converted)
+        return [plan.peak_memory for plan in plans[-2:]]
+
+    assert peak(12) == peak(2)
+
+
+def test_threads_that_wait_for_reads_leave_computing_to_a_few(stored, monkeypatch):
+    computing, compute = set(), Worker.compute
+    monkeypatch.setattr(Worker, "compute", lambda *given: computing.add(threading.get_ident()) or compute(*given))
+    loaded = rt.load({name: tensor * 2 + 1 for name, tensor in stored.items()}, threads=8, buffer_size=32 << 20)
+    assert len(computing) == 1 and loaded["w3"].unique().tolist() == [7.0]
+
+
+def test_interleaved_outputs_share_their_reads(tmp_path):
+    weight = sparse(tmp_path, 8, 2048, 2048)
+    for parts in weight.view(-1, 64).unbind(1), (weight[..., ::2].mT, weight[..., 1::2].mT):
+        assert rt.RemapLoadPlanner(dict(zip(map(str, range(64)), parts))).plan().bytes_read < 1.05 * weight.nbytes
+
+
+def test_kernel_copies_where_pages_line_up(stored, tmp_path, monkeypatch):
+    if not hasattr(os, "copy_file_range"):
+        pytest.skip("needs Linux")
+    rt.save_checkpoint(stored, tmp_path / "first")
+    sent, copy = [], os.copy_file_range
+    monkeypatch.setattr(os, "copy_file_range", lambda *given: sent.append(copy(*given)) or sent[-1])
+    rt.save_checkpoint(rt.open_checkpoint(tmp_path / "first"), tmp_path / "second")
+    first, second = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("first", "second"))
+    assert first == second and sum(sent) == 12 << 20

@@ -1,7 +1,7 @@
 """Where a plan puts its results."""
 
 import ctypes
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -108,6 +108,13 @@ def prepare(memories: Collection[Memory]) -> None:
             else:
                 advise_huge_pages(start, memory.address + memory.room.end - start)
     back_with_huge_pages(new)
+
+
+def allocated(layouts: Iterable[Layout]) -> list[torch.Tensor]:
+    """New tensors on the CPU."""
+    memories = [Memory(layout, torch.device("cpu")) for layout in layouts]
+    prepare(memories)
+    return [memory.release() for memory in memories]
 
 
 def writable_bytes(tensor: torch.Tensor) -> memoryview:

@@ -115,11 +115,12 @@ class Plan:
 
     @cached_property
     def peak_memory(self) -> int:
-        """A bound on the bytes held besides the destinations: buffers, and deferred operands and results."""
+        """About the most bytes held besides the destinations: buffers, and deferred operands and results."""
         held = peak = 0
         for stage in self._schedule.stages:
             buffers = [
-                bool(job.destination) * job.nbytes + max(task.scratch for task in job.tasks) for job in stage.jobs
+                bool(job.destination) * job.nbytes + max(task.scratch + task.working for task in job.tasks)
+                for job in stage.jobs
             ]
             peak = max(peak, held + min(sum(buffers), self._buffer_size) + (stage.call.nbytes if stage.call else 0))
             held += (_size(stage.call.results) if stage.call else 0) - sum(_size(call.results) for call in stage.frees)

@@ -1,13 +1,15 @@
 """Running jobs on threads."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import torch
 
 from regiontensor.internals import one_torch_thread
+from regiontensor.plan.storing import Storer
+from regiontensor.plan.tasks import Tile
 from regiontensor.plan.windows import DeviceRange
 from regiontensor.plan.worker import Job, Worker
 from regiontensor.regions.deferred import Call
@@ -27,6 +29,7 @@ class Pool(ExitStack):
         super().__init__()
         self._results, self._threads, self._buffer_size = results, threads, buffer_size
         self._workers: list[Worker] = []
+        self._storer = Storer()
         self._executor = self.enter_context(ThreadPoolExecutor(threads or _MOST_THREADS, "regiontensor"))
         reuse_temporaries()
 
@@ -42,21 +45,29 @@ class Pool(ExitStack):
             # Our streams must not overtake work that is queued on the destinations.
             torch.cuda.synchronize(device)
         threads = self._threads or max(_useful_threads(jobs), _DEVICE_THREADS if gpus else 1)
-        threads = min(threads, len(jobs), max(self._buffer_size // max(scratch + staging, 1), 1))
-        self._workers += [Worker(self._results) for _ in range(threads - len(self._workers))]
+        working = max([task.working for job in jobs for task in job.tasks])
+        computing = min(core_count(), self._fitting(2 * working))
+        threads = min(threads, len(jobs), self._fitting(scratch + staging, computing * working))
+        self._workers += [Worker(self._results, self._storer) for _ in range(threads - len(self._workers))]
         del self._workers[max(threads, core_count()) :]
         remaining, lock, stopped = iter(jobs), threading.Lock(), threading.Event()
+
+        # Temporaries stay with the thread that made them, so threads that are there to wait for reads make none.
+        computers = ThreadPoolExecutor(computing, "regiontensor")
+
+        def hand_over(worker: Worker, tiles: list[Tile]) -> None:
+            computers.submit(_as_a_worker()(worker.compute), tiles).result()
 
         def work(worker: Worker) -> None:
             try:
                 worker.reserve(scratch, staging, bool(gpus))
-                with torch.inference_mode(), torch.autocast("cpu", enabled=False), one_torch_thread():
+                with _as_a_worker():
                     while not stopped.is_set():
                         with lock:
                             job = next(remaining, None)
                         if job is None:
                             return
-                        worker.run(job)
+                        worker.run(job, hand_over if working and threads > computing else Worker.compute)
                         if finished is not None:
                             with lock:
                                 finished(job.nbytes)
@@ -71,8 +82,19 @@ class Pool(ExitStack):
         finally:
             stopped.set()
             wait(others)
+            computers.shutdown()
         for other in others:
             other.result()
+
+    def _fitting(self, size: int, taken: int = 0) -> int:
+        """How many threads can each have `size` bytes. One always may."""
+        return max((self._buffer_size - taken) // max(size, 1), 1)
+
+
+@contextmanager
+def _as_a_worker() -> Iterator[None]:
+    with torch.inference_mode(), torch.autocast("cpu", enabled=False), one_torch_thread():
+        yield
 
 
 def _useful_threads(jobs: Sequence[Job]) -> int:

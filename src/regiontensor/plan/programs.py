@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
+from itertools import accumulate
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 
+from regiontensor.plan.storing import HALVES
 from regiontensor.regions.expressions import Expression, Instruction, flatten
 from regiontensor.regions.operations import Operation
 
@@ -15,9 +18,11 @@ RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch
 _SLOW = ("lookup", "ldexp")
 """Operations that torch runs an element at a time, as it does all that reads a float of one byte."""
 
-_HALVES = {torch.float16, torch.bfloat16}
-_CACHE_LINE = 64
-_SHORTEST_TRANSPOSED = 16
+_HOARDED = 12
+"""A thread's allocator keeps about this many freed temporaries, as glibc cannot reuse an aligned block at once."""
+
+_TABLES: WeakValueDictionary[tuple[torch.dtype, bytes], torch.Tensor] = WeakValueDictionary()
+"""Converters build their constants anew for each tensor, and the equal tables that result share their memory."""
 
 
 class Program(NamedTuple):
@@ -35,29 +40,34 @@ class Program(NamedTuple):
     itemsize: int
     """Of the widest value."""
 
-    def run(self, reads: Sequence[torch.Tensor], destination: torch.Tensor) -> None:
+    working: int = 0
+    """About how many bytes of temporaries a thread holds for each element of a tile."""
+
+    def run(self, reads: Sequence[torch.Tensor]) -> torch.Tensor:
         registers: list[Any] = list(reads)
         for (operation, inputs), released in zip(self.instructions, self.releases):
             registers.append(operation.function(*[registers[register] for register in inputs]))
             for register in released:
                 registers[register] = None
         result: torch.Tensor = registers[-1]
-        if {result.dtype, self.dtype} == _HALVES:
-            result = result.float()  # the same two roundings as the direct cast, but in vector code
-        destination.copy_(_ready_to_store(result) if result.ndim > 1 else result)
+        return result
 
 
 @lru_cache(1024)
 def program(
-    expression: Expression | None, reads: tuple[torch.dtype, ...], dtype: torch.dtype, many: tuple[bool, ...] = ()
+    expression: Expression | None,
+    reads: tuple[torch.dtype, ...],
+    dtype: torch.dtype,
+    key_bytes: int = 0,
+    moving: tuple[bool, ...] = (),
 ) -> Program:
-    """`many` says which reads take so many elements that a table of results could pay."""
+    """A table of results may have up to `key_bytes` of the reads that are `moving` as its key."""
     instructions = flatten(expression, len(reads))
     if all(instruction.operation.name == "view" for instruction in instructions):
         return Program((), (), (RAW[dtype.itemsize],), RAW[dtype.itemsize], True, dtype.itemsize)
     itemsize = max([instruction.operation.dtype.itemsize for instruction in instructions])
-    if any(many):
-        tabulated = _tabulated(instructions, reads, many)
+    if key_bytes:
+        tabulated = _tabulated(instructions, reads, key_bytes, moving)
         instructions, itemsize = tabulated, itemsize if tabulated == instructions else max(itemsize, 4)
     if instructions[-1].operation.name == "to":
         instructions = instructions[:-1]
@@ -66,15 +76,19 @@ def program(
         tuple({register for register in instruction.inputs if last_use[register] == index})
         for index, instruction in enumerate(instructions)
     ]
-    return Program(instructions, tuple(releases), reads, dtype, False, itemsize)
+    alive = accumulate(1 - sum(register >= len(reads) for register in released) for released in releases)
+    working = (_HOARDED + max(alive)) * itemsize if instructions else 4 * ({*reads, dtype} == HALVES)
+    return Program(instructions, tuple(releases), reads, dtype, False, itemsize, working)
 
 
 def _tabulated(
-    instructions: tuple[Instruction, ...], reads: tuple[torch.dtype, ...], many: tuple[bool, ...]
+    instructions: tuple[Instruction, ...], reads: tuple[torch.dtype, ...], key_bytes: int, moving: tuple[bool, ...]
 ) -> tuple[Instruction, ...]:
     """The same results, with slow work on one or two bytes done once for each of their values, and looked up."""
     keys = [frozenset([read]) for read in range(len(reads))]
-    eligible = {read for read, dtype in enumerate(reads) if many[read] and dtype.itemsize == 1 and dtype != torch.bool}
+    eligible = {
+        read for read, dtype in enumerate(reads) if moving[read] and dtype.itemsize == 1 and dtype != torch.bool
+    }
     slow = [dtype.is_floating_point and dtype.itemsize == 1 for dtype in reads]
     for operation, inputs in instructions:
         keys.append(frozenset().union(*[keys[register] for register in inputs]))
@@ -83,7 +97,7 @@ def _tabulated(
     needed = {len(keys) - 1}
     for register in reversed(range(len(reads), len(keys))):
         index, key = register - len(reads), sorted(keys[register])
-        if register in needed and slow[register] and 0 < len(key) <= 2 and eligible.issuperset(key):
+        if register in needed and slow[register] and 0 < len(key) <= key_bytes and eligible.issuperset(key):
             table = _table(_only_needed(instructions[: index + 1], len(reads)), reads, key)
             if table is not None:
                 replaced[index] = Instruction(Operation("table", partial(_look_up, table), table.dtype), tuple(key))
@@ -118,7 +132,7 @@ def _table(instructions: Sequence[Instruction], reads: Sequence[torch.dtype], ke
     except (IndexError, RuntimeError):
         return None
     table: torch.Tensor = registers[-1].contiguous()
-    return table
+    return _TABLES.setdefault((table.dtype, table.view(torch.uint8).numpy().tobytes()), table)
 
 
 def _look_up(table: torch.Tensor, low: torch.Tensor, high: torch.Tensor | None = None) -> torch.Tensor:
@@ -127,19 +141,3 @@ def _look_up(table: torch.Tensor, low: torch.Tensor, high: torch.Tensor | None =
         index = torch.add(index, high.view(torch.uint8).int(), alpha=256)
     found = table.view(RAW[table.itemsize]).index_select(0, index.as_strided((index.numel(),), (1,)))
     return found.view(table.dtype).as_strided(index.shape, index.stride())
-
-
-def _ready_to_store(result: torch.Tensor) -> torch.Tensor:
-    """The same elements, with the last dimension, which is the destination's innermost, close together in memory.
-
-    Torch transposes in cache-sized blocks only a whole matrix, and is otherwise several times slower.
-    """
-    if result.stride(-1) * result.itemsize < _CACHE_LINE or result.shape[-1] < _SHORTEST_TRANSPOSED:
-        return result
-    order = sorted(range(result.ndim), key=result.stride, reverse=True)
-    stored = result.permute(order).contiguous()
-    split = order.index(result.ndim - 1) + 1
-    outer, inner = stored.shape[:split], stored.shape[split:]
-    turned = stored.view(outer.numel(), inner.numel()).t().contiguous().view(*inner, *outer)
-    order = order[split:] + order[:split]
-    return turned.permute([order.index(dimension) for dimension in range(result.ndim)])

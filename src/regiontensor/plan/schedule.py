@@ -1,6 +1,7 @@
 """The order of a plan's work: each deferred call runs just before its first use, and is freed after its last."""
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -18,7 +19,6 @@ from regiontensor.regions.deferred import Call, calls_of, in_dependency_order
 from regiontensor.regions.layout import layout_of, reach, row_major
 from regiontensor.regions.sources import Source
 from regiontensor.regions.values import Value
-from regiontensor.storage.system import core_count
 
 Output = tuple[str, Value, Destination]
 _CPU = torch.device("cpu")
@@ -42,8 +42,8 @@ class Schedule:
         self.memories: dict[str, Memory] = {}
         self.blocks: list[list[Block]] = []
         """All that the plan evaluates, located."""
-        self._share = max(buffer_size // (2 * core_count()), 1)
-        self._tile_size = min(TILE, max(self._share // 4, 1))
+        self._largest_window = max(buffer_size // 4, 1)
+        self._tile_size = min(TILE, max(buffer_size // 16, 1))
         self._scheduled: set[Call] = set()
         outputs = list(outputs)
         self.names = [name for name, _, _ in outputs]
@@ -84,13 +84,15 @@ class Schedule:
             )
             staged.append((destination if type(destination) is FileRange else memory, contents))
         grouped: dict[tuple[Call, ...], list[Window]] = {}
-        for window in windows(sorted(staged, key=_file_order), self._share):
-            grouped.setdefault(calls_of(block for piece in window.pieces for block in piece.blocks), []).append(window)
-        for needs in pieces | grouped:
+        for window in windows(sorted(staged, key=_file_order), self._largest_window):
+            grouped.setdefault(window.needs, []).append(window)
+        for needs in _by_shared_calls(list(pieces | grouped)):
             for call in in_dependency_order(needs, self._scheduled):
                 self._add_call(call)
             jobs = self._jobs(pieces.get(needs, []))
-            jobs += [Job(tasks(own, self._tile_size), nbytes, place) for place, nbytes, own in grouped.get(needs, [])]
+            jobs += [
+                Job(tasks(own, self._tile_size), nbytes, place) for place, nbytes, own, _ in grouped.get(needs, [])
+            ]
             self.stages.append(Stage(jobs, needs))
 
     def _add_call(self, call: Call) -> None:
@@ -100,8 +102,7 @@ class Schedule:
             Piece(memory, argument.layout.dtype, self._checked(name, argument.blocks, memory.room.footprint))
             for memory, argument in zip(memories, call.arguments)
         ]
-        needs = calls_of(block for piece in pieces for block in piece.blocks)
-        self.stages.append(Stage(self._jobs(pieces), needs, call, memories))
+        self.stages.append(Stage(self._jobs(pieces), call.needs, call, memories))
 
     def _jobs(self, pieces: list[Piece]) -> list[Job]:
         return [Job([task], task.nbytes) for task in tasks(pieces, self._tile_size)]
@@ -119,6 +120,32 @@ class Schedule:
             )
         self.blocks.append(blocks)
         return blocks
+
+
+def _by_shared_calls(groups: list[tuple[Call, ...]]) -> Iterator[tuple[Call, ...]]:
+    """Each group, as soon as possible after another that depends on one of its calls, whose result can then go."""
+    users: defaultdict[Call, list[Call | tuple[Call, ...]]] = defaultdict(list)
+    for group in groups:
+        for call in group:
+            users[call].append(group)
+    for call in in_dependency_order(list(users), set()):
+        for needed in call.needs:
+            users[needed].append(call)
+    pending: list[Call | tuple[Call, ...]] = list(reversed(groups))
+    given: set[tuple[Call, ...]] = set()
+    started: set[Call] = set()
+    passed: set[Call] = set()
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Call):
+            if item not in passed and item not in started:
+                passed.add(item)
+                pending += reversed(users[item])
+        elif item not in given:
+            given.add(item)
+            yield item
+            for call in in_dependency_order(item, started):
+                pending += reversed(users[call])
 
 
 def _file_order(output: tuple[FileRange | Memory, Contents]) -> tuple[str, int]:

@@ -1,6 +1,7 @@
 """Turning blocks into tasks: what one thread reads, and then computes, in one go."""
 
 import sys
+from bisect import bisect
 from collections.abc import Iterable, Iterator
 from math import prod
 from operator import itemgetter
@@ -13,7 +14,7 @@ from regiontensor.algebra.compress import expand
 from regiontensor.algebra.nest import Nest, count
 from regiontensor.plan.destinations import Memory
 from regiontensor.plan.programs import Program, program
-from regiontensor.plan.tiles import Input, Tiling, tiles
+from regiontensor.plan.tiles import Input, Tiling, tiles, transposes
 from regiontensor.regions.blocks import Block
 from regiontensor.regions.sources import Extent, Source
 from regiontensor.storage.file import File, Positions
@@ -27,7 +28,9 @@ RUN = 8 << 20
 
 _ALIGNMENT = 64
 _MOST_SHARED = 4
-_WORTH_A_TABLE = 1 << 12
+_WORTH_A_TABLE = (1 << 12, 1 << 18)
+"""Elements that pay for a table over one byte, and over two."""
+
 _LONG_ROW = 64 << 10
 
 
@@ -72,6 +75,8 @@ class Tile(NamedTuple):
     inputs: list[tuple[Source | None, int]]
     """For each read, a source in memory or else the scratch buffer, and the address there in elements."""
 
+    working: int
+
 
 class Spread(NamedTuple):
     """Run `i` of the scratch buffer becomes run `places[i]` of those that lie end to end from byte `start` on."""
@@ -90,6 +95,8 @@ class Task(NamedTuple):
     """Of the destination."""
 
     spread: Spread | None = None
+    working: int = 0
+    """Bytes that computing its tiles takes, besides the scratch buffer."""
 
 
 class _Fetch(NamedTuple):
@@ -217,14 +224,15 @@ def _tiles(
 ) -> Iterator[tuple[Tile, list[_Fetch]]]:
     nest, sources, expression = block
     moving = [any(loop.steps[column] for loop in nest.loops) for column in range(1, 1 + len(sources))]
-    many = tuple(moving) if expression and count(nest) >= _WORTH_A_TABLE else ()
-    code = program(expression, tuple([source.dtype for source in sources]), dtype, many)
+    key_bytes = bisect(_WORTH_A_TABLE, count(nest)) if expression else 0
+    code = program(expression, tuple([source.dtype for source in sources]), dtype, key_bytes, tuple(moving))
     extents = [source.origin if type(source.origin) is Extent else None for source in sources]
     inputs = tuple(
         [Input(source.dtype.itemsize, extent and extent.file.gap) for source, extent in zip(sources, extents)]
     )
+    working = code.working + 2 * code.itemsize * transposes(nest)
     for starts, tiling in tiles(nest, inputs, code.itemsize, tile_size):
-        tile, fetches = Tile(memory, starts[0], tiling, code, []), []
+        tile, fetches = Tile(memory, starts[0], tiling, code, [], working * tiling.size), []
         for read, (source, extent, access) in enumerate(zip(sources, extents, tiling.accesses)):
             address, itemsize = starts[1 + read] + access.lowest, source.dtype.itemsize
             tile.inputs.append((source, address))
@@ -242,16 +250,22 @@ def _batches(buffered: list[tuple[int, int, int, int, Tile, list[_Fetch]]], tile
     size = cost = 0
     end = (0, 0)
     for order, position, length, nbytes, tile, own in buffered:
-        own_cost = max(nbytes, sum([fetch.nbytes for fetch in own]))
-        overlaps = order == end[0] and position + length // 2 < end[1]
+        fetched = sum([fetch.nbytes for fetch in own])
+        own_cost, limit = max(nbytes, fetched), tile_size
+        added = own_cost
+        if order == end[0] and position + length // 2 < end[1]:
+            limit = _MOST_SHARED * max(tile_size, own_cost)
+            if not any(fetch.repeats for fetch in own):
+                added = max(nbytes, fetched - min(length, end[1] - position))
         waits = own and own[0].file.remote and (order != end[0] or position > end[1] + own[0].file.gap)
-        if batch and (waits or cost + own_cost > (_MOST_SHARED * tile_size if overlaps else tile_size)):
+        if batch and (waits or cost + added > limit):
             yield _buffered_task(batch, fetches, size)
             batch, fetches, size, cost = [], [], 0, 0
+        cost += added if batch else own_cost
         end = max(end, (order, position + length)) if batch else (order, position + length)
         batch.append(tile)
         fetches += own
-        size, cost = size + nbytes, cost + own_cost
+        size += nbytes
     if batch:
         yield _buffered_task(batch, fetches, size)
 
@@ -274,4 +288,4 @@ def _buffered_task(batch: list[Tile], fetches: list[_Fetch], size: int) -> Task:
         transfers.append(Transfer(file, position, length, repeats, [(SCRATCH, base, nbytes)]))
         used = base + nbytes
         tile.inputs[read] = (None, (base + lead) // itemsize)
-    return Task(transfers, batch, used, size)
+    return Task(transfers, batch, used, size, None, max([tile.working for tile in batch]))

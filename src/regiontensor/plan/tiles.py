@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from regiontensor.algebra.nest import CACHE_SIZE, Loop, Nest, count, restrict
 
-_SHORT_STEP = 64
+_FAR = 1 << 16
 _TRANSPOSED_RUN = 128
 
 
@@ -55,9 +55,14 @@ def tiles(
 
 
 def transposes(nest: Nest) -> bool:
-    """Whether neighbours in the destination lie far apart in a source."""
-    loops = nest.loops
-    return len(loops) > 1 and len(loops[-1].steps) > 1 and max(map(abs, loops[-1].steps[1:])) > _SHORT_STEP
+    """Whether a row of the destination reaches far through a source, in between the elements of other rows."""
+    if len(nest.loops) < 2:
+        return False
+    *outer, (length, steps) = nest.loops
+    return any(
+        length * abs(step) > _FAR and any(0 < abs(loop.steps[column]) < abs(step) for loop in outer)
+        for column, step in enumerate(steps)
+    )
 
 
 def _split(nest: Nest, inputs: tuple[Input, ...], itemsize: int, budget: int) -> Iterator[Nest]:

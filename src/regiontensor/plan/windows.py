@@ -1,16 +1,19 @@
 """Destinations that cannot be read into, files and devices, are filled one window of bytes at a time."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from regiontensor.algebra.nest import Nest, coalesce, shift
+from regiontensor.algebra.nest import Nest, coalesce, shift, span
 from regiontensor.algebra.split import clip
 from regiontensor.plan.destinations import FileRange, Memory
 from regiontensor.plan.tasks import Piece
 from regiontensor.plan.tiles import transposes
 from regiontensor.regions.blocks import Block, Contents
+from regiontensor.regions.deferred import Call, calls_of
 
 WINDOW = 4 << 20
+_PART = 256 << 10
 
 
 class DeviceRange(NamedTuple):
@@ -26,15 +29,15 @@ class Window(NamedTuple):
     destination: FileRange | DeviceRange
     nbytes: int
     pieces: list[Piece]
+    needs: tuple[Call, ...]
 
 
 def windows(outputs: Iterable[tuple[FileRange | Memory, Contents]], largest: int) -> Iterator[Window]:
-    """Windows over row-major contents. Small neighbours in a file share one."""
+    """Windows over row-major contents. Small neighbours in a file share one, if they wait for the same calls."""
     pending: Window | None = None
     for destination, contents in outputs:
         itemsize = contents.dtype.itemsize
-        # A transposition reads a run from each source row for each window, so it wants few windows.
-        limit = largest if any(transposes(block.nest) for block in contents.blocks) else min(WINDOW, largest)
+        limit = min(WINDOW if contents.size * itemsize <= WINDOW else _worthwhile(contents), largest)
         each = max(limit // itemsize, 1)
         for start in range(0, contents.size, each):
             stop = min(start + each, contents.size)
@@ -48,15 +51,27 @@ def windows(outputs: Iterable[tuple[FileRange | Memory, Contents]], largest: int
                     if pending.destination == (place.output, place.position - pending.nbytes):
                         lead = pending.nbytes
             piece = Piece(None, contents.dtype, _between(contents, start, stop, lead // itemsize))
-            if pending and lead:
+            needs = calls_of(piece.blocks)
+            if pending and lead and needs == pending.needs:
                 pending.pieces.append(piece)
-                pending = Window(pending.destination, lead + nbytes, pending.pieces)
+                pending = Window(pending.destination, lead + nbytes, pending.pieces, needs)
             else:
                 if pending:
                     yield pending
-                pending = Window(place, nbytes, [piece])
+                if lead:
+                    piece = Piece(None, contents.dtype, _between(contents, start, stop, 0))
+                pending = Window(place, nbytes, [piece], needs)
     if pending:
         yield pending
+
+
+def _worthwhile(contents: Contents) -> int:
+    """A window takes a part of each block that crosses it, and a run from each source row of a transposition."""
+    if any(transposes(block.nest) for block in contents.blocks):
+        return sys.maxsize
+    end = WINDOW // contents.dtype.itemsize
+    spans = [span(block.nest, 0) for block in contents.near(range(end))]
+    return max(WINDOW, _PART * sum(end in addresses for addresses in spans))
 
 
 def _between(contents: Contents, start: int, stop: int, base: int) -> list[Block]:

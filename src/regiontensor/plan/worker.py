@@ -1,6 +1,6 @@
 """What one thread does with a job: read, compute, store."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import groupby
 from operator import attrgetter
@@ -12,13 +12,15 @@ import torch
 from regiontensor.algebra.compress import expand
 from regiontensor.algebra.nest import strided
 from regiontensor.algebra.split import clip
-from regiontensor.plan.destinations import FileRange, Memory, writable_bytes
+from regiontensor.plan.buffers import Buffer
+from regiontensor.plan.destinations import FileRange, Memory
 from regiontensor.plan.programs import RAW
+from regiontensor.plan.storing import Storer
 from regiontensor.plan.tasks import SCRATCH, Spread, Task, Tile, Transfer
 from regiontensor.plan.windows import DeviceRange
 from regiontensor.regions.deferred import Call, Result
 from regiontensor.regions.layout import row_major
-from regiontensor.storage.system import PAGE, advise_huge_pages
+from regiontensor.storage.system import PAGE
 
 _WORTH_SENDING = 64 << 10
 _FILE = attrgetter("file")
@@ -32,35 +34,20 @@ class Job(NamedTuple):
     destination: FileRange | DeviceRange | None = None
 
 
-class _Buffer:
-    """Memory that is reused, since its first touch costs more than a copy."""
-
-    def __init__(self, size: int, pinned: bool = False) -> None:
-        self.size, self.pinned = -(-size // 64) * 64, pinned
-        self.tensor = torch.empty(self.size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-        self.bytes = writable_bytes(self.tensor)
-        self._views: dict[torch.dtype, torch.Tensor] = {}
-        advise_huge_pages(self.tensor.data_ptr(), self.size)
-
-    def view(self, dtype: torch.dtype) -> torch.Tensor:
-        if dtype not in self._views:
-            self._views[dtype] = self.tensor.view(dtype)
-        return self._views[dtype]
-
-
 class Worker:
-    def __init__(self, results: Mapping[Call, list[torch.Tensor]]) -> None:
-        self._results = results
-        self._scratch = self._staging = _Buffer(0)
+    def __init__(self, results: Mapping[Call, list[torch.Tensor]], storer: Storer) -> None:
+        self._results, self._storer = results, storer
+        self._scratch = self._staging = Buffer(0)
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
     def reserve(self, scratch: int, staging: int, pinned: bool) -> None:
         if scratch > self._scratch.size:
-            self._scratch = _Buffer(scratch)
+            self._scratch = Buffer(scratch)
         if staging > self._staging.size or pinned > self._staging.pinned:
-            self._staging = _Buffer(staging, pinned)
+            self._staging = Buffer(staging, pinned)
 
-    def run(self, job: Job) -> None:
+    def run(self, job: Job, compute: Callable[["Worker", list[Tile]], None]) -> None:
+        """`compute` has `Worker.compute` run, on this thread or on another."""
         destination = job.destination
         if isinstance(destination, FileRange) and self._send(job, destination):
             return
@@ -68,13 +55,17 @@ class Worker:
             self._read(task.transfers)
             if task.spread:
                 self._spread(task.spread)
-            for tile in task.tiles:
-                self._compute(tile)
+            if task.tiles:
+                compute(self, task.tiles)
         if isinstance(destination, FileRange):
             with destination.output.open() as writer:
                 writer.write(destination.position, self._staging.bytes[: job.nbytes])
         elif destination is not None:
             self._upload(destination, job.nbytes)
+
+    def compute(self, tiles: list[Tile]) -> None:
+        for tile in tiles:
+            self._compute(tile)
 
     def _read(self, transfers: list[Transfer]) -> None:
         current: object = self
@@ -105,7 +96,7 @@ class Worker:
         runs[places] = np.frombuffer(self._scratch.bytes, run, len(places))
 
     def _compute(self, tile: Tile) -> None:
-        memory, start, tiling, program, inputs = tile
+        memory, start, tiling, program, inputs, _ = tile
         reads = []
         for (source, address), access, dtype in zip(inputs, tiling.accesses, program.reads):
             if source is None:
@@ -118,7 +109,7 @@ class Worker:
             read = base.as_strided(access.shape, access.strides, address).cpu()
             reads.append(read.view(RAW[dtype.itemsize]).flip(access.flips).view(dtype) if access.flips else read)
         base = self._staging.view(program.dtype) if memory is None else memory.tensor.view(program.dtype)
-        program.run(reads, base.as_strided(tiling.shape, tiling.strides, start))
+        self._storer.store(program.run(reads), base.as_strided(tiling.shape, tiling.strides, start))
 
     def _send(self, job: Job, destination: FileRange) -> bool:
         """Have the kernel copy the window, if it is a few long runs whose pages line up with the destination's.

@@ -37,6 +37,11 @@ class Call:
         layouts = [*[argument.layout for argument in self.arguments], *self.results]
         return sum(reach(layout) * layout.dtype.itemsize for layout in layouts)
 
+    @property
+    def needs(self) -> tuple["Call", ...]:
+        """The calls whose results are among its operands."""
+        return calls_of(block for argument in self.arguments for block in argument.blocks)
+
     def contents(self, index: int) -> Contents:
         """The storage of one result."""
         size, dtype = prod(self.results[index].shape), self.results[index].dtype
@@ -67,8 +72,7 @@ def in_dependency_order(calls: Iterable[Call], seen: set[Call]) -> Iterator[Call
             yield call
         elif call not in seen:
             seen.add(call)
-            needed = calls_of(block for argument in call.arguments for block in argument.blocks)
-            pending += [(call, True), *[(earlier, False) for earlier in reversed(needed)]]
+            pending += [(call, True), *[(earlier, False) for earlier in reversed(call.needs)]]
 
 
 def all_blocks(blocks: Sequence[Block]) -> list[Block]:

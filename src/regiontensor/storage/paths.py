@@ -10,6 +10,7 @@ from regiontensor.storage.file import File
 from regiontensor.storage.local import LocalFile
 
 _FLATTENED_URL = re.compile(r"[a-z][a-z0-9+]+:[/\\](?![/\\])")
+_HUB_NAME = re.compile(r"[\w-]+/[\w.-]+")
 
 
 def is_url(path: str) -> bool:
@@ -38,5 +39,7 @@ def locate(path: str | os.PathLike[str], guesses: Collection[str]) -> tuple[Dire
     path = os.path.expanduser(path)
     if os.path.isdir(path):
         return LocalDirectory(path), None
+    if _HUB_NAME.fullmatch(path) and not os.path.exists(os.path.dirname(path)):
+        raise CheckpointError(f"{path} does not exist. Check the path. For a model on the Hub, write hf://{path}.")
     file = LocalFile(path)
     return LocalDirectory(os.path.dirname(file.name)), file

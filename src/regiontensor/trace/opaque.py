@@ -13,8 +13,10 @@ from regiontensor.internals import (
     out_parameters,
     parameters,
     structured_kernel,
+    structured_out,
     written_parameters,
 )
+from regiontensor.plan.destinations import allocated
 from regiontensor.regions.deferred import Call
 from regiontensor.regions.layout import Layout, is_dense, layout_of, reach, row_major
 from regiontensor.regions.operations import BoundOperator, Slot, constant, map_arguments, tensors_in
@@ -93,9 +95,15 @@ class _Outputs:
 
     function: BoundOperator
     written: list[int]
+    layouts: Sequence[Layout] = ()
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        return self.among(tensors, self.function(*tensors))
+        function = self.function
+        if isinstance(function.operator, OpOverload) and (with_out := structured_out(function.operator)):
+            # Torch would allocate small pages, whose first touch can cost more than the operation.
+            outs = dict(zip(out_parameters(with_out), allocated(self.layouts), strict=True))
+            function = BoundOperator(with_out, function.arguments, {**function.keywords, **outs})
+        return self.among(tensors, function(*tensors))
 
     def among(self, tensors: Sequence[torch.Tensor], result: Any) -> list[torch.Tensor]:
         written = [tensors[index] for index in self.written]
@@ -138,7 +146,7 @@ def defer(operator: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any
         return run_now(operator, *arguments, **keywords)
     if not foretold:
         return run_now(operator, *arguments, **keywords)
-    layouts = [_own_layout(tensor) for tensor in produced]
+    outputs.layouts = layouts = [_own_layout(tensor) for tensor in produced]
     call = Call(invocation.name, outputs, [invocation.value(tensor).as_argument() for tensor in tensors], layouts)
     values = [Value(layout, call.contents(index)) for index, layout in enumerate(layouts)]
     for index, value in zip(invocation.written, values):
