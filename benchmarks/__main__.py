@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.cases import CASES, FLOOR, OURS
+from benchmarks.cases import CASES, FLOOR, HUGE, OURS, UNCHECKED
 from benchmarks.cases.common import output_of
 from benchmarks.checkpoints import build
 
@@ -30,8 +30,10 @@ def set_cached(path, cached):
 def run_once(name, contender, path, cold, check=False):
     set_cached(path, not cold)
     command = [sys.executable, "-m", "benchmarks.measure", name, contender, path, *["check"] * check]
+    environment = {key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"}
+    environment["THP_MEM_ALLOC_ENABLE"] = str(int(contender.endswith(HUGE)))
     try:
-        finished = subprocess.run(command, capture_output=True, text=True)
+        finished = subprocess.run(command, capture_output=True, text=True, env=environment)
     finally:
         shutil.rmtree(output_of(path), ignore_errors=True)
     if finished.returncode:
@@ -41,17 +43,19 @@ def run_once(name, contender, path, cold, check=False):
 
 def run_case(name, path, contenders, runs, check):
     # Only from a cold cache does the system count the bytes that a mapping reads, so that run comes first.
-    checked = {who: run_once(name, who, path, True, True) for who in contenders if check and who != FLOOR}
-    digests = {who: figures["digest"] for who, figures in checked.items() if "digest" in figures}
-    if len(set(digests.values())) > 1:
-        sys.exit(f"The results of {name} differ: {digests}")
+    cold = CASES[name].cold
+    counted = {who: run_once(name, who, path, True, True) for who in contenders if check and not cold and who != FLOOR}
     set_cached(path, False)  # how a file entered the cache sets the size of its pages there, so it enters one way
-    rounds = [{who: run_once(name, who, path, CASES[name].cold) for who in contenders} for _ in range(runs)]
+    rounds = [{who: run_once(name, who, path, cold, not run) for who in contenders} for run in range(runs)]
+    counted = rounds[0] if cold else counted
+    digests = [(who, each[who].get("digest")) for each in (counted, rounds[0]) for who in each if who not in UNCHECKED]
+    if len({digest for _, digest in digests}) > 1 or (digests[0][1] is None and name != "import"):
+        sys.exit(f"The results of {name} differ: {digests}")
     return {
         who: report.Figures(
             statistics.median(each[who]["seconds"] for each in rounds),
             max(each[who]["memory"] or 0 for each in rounds),
-            checked.get(who, {}).get("read"),
+            counted.get(who, {}).get("read"),
         )
         for who in contenders
     }
@@ -62,7 +66,7 @@ def main():
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"by default all of: {', '.join(CASES)}")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--data", type=Path, default=Path("build/benchmarks"), help="holds 12 GB of checkpoints")
-    parser.add_argument("--quick", action="store_true", help="only regiontensor and the first peer, unchecked")
+    parser.add_argument("--quick", action="store_true", help="only regiontensor and the first peer")
     parser.add_argument("--chart", type=Path, help="write a chart to this SVG file")
     options = parser.parse_args()
     if unknown := set(options.cases) - CASES.keys():

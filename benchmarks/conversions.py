@@ -1,4 +1,4 @@
-"""Ordinary torch code. Every contender that converts runs these same functions."""
+"""Ordinary torch code. Every contender that converts runs these same functions, but for those written by hand."""
 
 import torch
 
@@ -59,6 +59,10 @@ def cast(tensors):
     return {name: tensor.to(torch.float16) for name, tensor in tensors.items()}
 
 
+def stack_and_cast(tensors):
+    return cast(stack_experts(tensors))
+
+
 def transpose(tensors):
     return {"weight": tensors["weight"].T}
 
@@ -84,7 +88,30 @@ def dequantise_fp8(tensors):
 
 def dequantise_mxfp4(tensors):
     blocks, exponents = tensors["blocks"], tensors["scales"].int() - 127
+    values = _nibbles(blocks)
+    return {"weight": torch.ldexp(values, exponents[..., None], out=values).flatten(-2)}
+
+
+def _nibbles(blocks):
     magnitudes = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
     table = torch.tensor(magnitudes + [-magnitude for magnitude in magnitudes], dtype=torch.bfloat16)
-    values = torch.stack([table[(blocks & 15).int()], table[(blocks >> 4).int()]], -1).flatten(-2)
-    return {"weight": torch.ldexp(values, exponents[..., None], out=values).flatten(-2)}
+    return torch.stack([table[(blocks & 15).int()], table[(blocks >> 4).int()]], -1).flatten(-2)
+
+
+def dequantise_fp8_by_rows(tensors):
+    """By hand: a row of blocks at a time, so that temporaries stay in the cache."""
+    result = torch.empty(tensors["weight"].shape, dtype=torch.bfloat16)
+    for part, weight, scale in zip(result.split(128), tensors["weight"].split(128), tensors["scale"]):
+        part.copy_(weight.float().view(128, -1, 128).mul_(scale[:, None]).flatten(1))
+    return {"weight": result}
+
+
+def mxfp4_by_rows(tensors):
+    """By hand: some rows at a time, with one lookup for each byte and a product in the place of `ldexp`."""
+    blocks, scales = tensors["blocks"].view(-1, 16), tensors["scales"].view(-1, 1)
+    pairs = _nibbles(torch.arange(256, dtype=torch.uint8)).view(torch.int32)
+    result = torch.empty(len(blocks), 32, dtype=torch.bfloat16)
+    for part, codes, scale in zip(*[tensor.split(1 << 14) for tensor in (result, blocks, scales)]):
+        values = pairs.index_select(0, codes.flatten().int()).view(torch.bfloat16).view(part.shape)
+        torch.mul(values, (scale.float() - 127).exp2().bfloat16(), out=part)
+    return {"weight": result.view(*tensors["blocks"].shape[:2], -1)}

@@ -20,24 +20,27 @@ def _counter(file, name):
 
 def warm_memory(size):
     """Virtual machines charge several times as much for memory that they have not touched of late."""
-    cap = resource.getrlimit(resource.RLIMIT_DATA)
-    resource.setrlimit(resource.RLIMIT_DATA, (cap[1], cap[1]))
     with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as memory:
         memory.madvise(mmap.MADV_HUGEPAGE)
         memory[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
-    resource.setrlimit(resource.RLIMIT_DATA, cap)
 
 
 @contextmanager
-def timed():
-    """Marks the part of a contender that counts. Imports and the making of destinations come before it."""
+def timed(cap=None):
+    """Marks the part of a contender that counts. Imports and the making of destinations come before it.
+
+    Meanwhile the private memory of the process, imports included, cannot pass `cap` bytes.
+    """
     warm_memory(FIGURES.pop("warm"))
     gc.collect()  # or chance decides who pays for the full collection that importing torch has made due
     Path("/proc/self/clear_refs").write_text("5")
     resident, read = _counter("/proc/self/status", "VmRSS"), _counter("/proc/self/io", "read_bytes")
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (cap or limits[0], limits[1]))
     start = time.perf_counter()
     yield
     FIGURES["seconds"] = time.perf_counter() - start
+    resource.setrlimit(resource.RLIMIT_DATA, limits)
     FIGURES["memory"] = 1024 * (_counter("/proc/self/status", "VmHWM") - resident)
     FIGURES["read"] = _counter("/proc/self/io", "read_bytes") - read
 

@@ -29,7 +29,6 @@ def rows(title, results):
 def chart(results):
     """A bar for each case: the time of its fastest peer over ours, on a scale of doublings."""
     line, origin, doubling, widest = 20, 440, 60, 3
-    results = {title: figures for title, figures in results.items() if len(figures) > 1}
     parts = []
     for power in range(-2, widest + 2):
         x = origin + power * doubling

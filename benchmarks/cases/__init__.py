@@ -7,6 +7,10 @@ from benchmarks.cases import floors, ours, peers, web
 from regiontensor import load, open_checkpoint
 
 OURS, FLOOR, EAGER = "regiontensor", "floor", "load_file + eager"
+HUGE = ", huge pages"
+"""A contender whose name ends in this runs with torch's allocator asking for huge pages, as ours does."""
+
+UNCHECKED = {FLOOR, "runai-model-streamer, no conversion", "fastsafetensors, no conversion"}
 
 
 class Case(NamedTuple):
@@ -17,42 +21,62 @@ class Case(NamedTuple):
     """Whether the checkpoint is dropped from the page cache before each run."""
 
 
-def loading(title, checkpoint, conversion, fraction=None, cold=False, others=None, **finish):
+def loading(title, checkpoint, conversion, fraction=None, cold=False, others=None, eager=EAGER, **options):
     """`load` of a conversion, against the same conversion on the real tensors."""
-    contenders = {OURS: ours.loading(conversion), EAGER: peers.eager(conversion, **finish), **(others or {})}
+    contenders = {OURS: ours.loading(conversion), eager: peers.eager(conversion, **options), **(others or {})}
     return Case(title, checkpoint, contenders | ({FLOOR: floors.reading(fraction, cold)} if fraction else {}), cold)
 
 
-def saving(title, checkpoint, conversion):
-    contenders = {OURS: ours.saving(conversion), "eager + save_file": peers.saving(conversion), FLOOR: floors.copying}
-    return Case(title, checkpoint, contenders)
+def saving(title, checkpoint, conversion, cap=None):
+    contenders = {OURS: ours.saving(conversion, cap), "eager + save_file": peers.saving(conversion)}
+    return Case(title, checkpoint, contenders | {FLOOR: floors.copying})
+
+
+def copied(title, checkpoint, fraction=None):
+    """Tensors that own their memory, with no conversion."""
+    others = {"load_file, pread": peers.eager(convert.unchanged, backend="pread")}
+    options = {"eager": "load_file + clone", "finish": peers.owned}
+    return loading(title, checkpoint, convert.unchanged, fraction, others=others, **options)
+
+
+def tuned(title, checkpoint, conversion, fraction=None, by_hand=None):
+    """`loading`, against eager with huge pages too, and against a version that is written for speed."""
+    others = {f"eager{HUGE}": peers.eager(conversion), **({"by hand": peers.eager(by_hand)} if by_hand else {})}
+    return loading(title, checkpoint, conversion, fraction, others=others)
 
 
 _LOADERS = {
     "transformers": peers.pretrained,
-    "dcp.load + eager": peers.dcp_then_convert,
-    "runai-model-streamer": peers.model_streamer,
-    "fastsafetensors": peers.fast_safetensors,
+    "runai-model-streamer, no conversion": peers.model_streamer,
+    "fastsafetensors, no conversion": peers.fast_safetensors,
+    f"empty + copy_ by hand{HUGE}": peers.sliced_by_hand(slice),
 }
-_BY_HAND = {"get_slice by hand": peers.sliced_by_hand}
+_CACHED = {"dcp.load + eager": peers.dcp_then_convert(), **_LOADERS}
+_COLD = {
+    "load_file, pread + eager": peers.eager(convert.stack_experts, backend="pread"),
+    "dcp.load + eager": peers.dcp_then_convert(16),
+    **_LOADERS,
+}
+_BY_HAND = dict.fromkeys(["get_slice by hand", f"get_slice by hand{HUGE}"], peers.sliced_by_hand(convert.share))
 _RANK = {"conversion": convert.rank_of_experts, "fraction": 1 / 8, "others": _BY_HAND, "finish": peers.owned}
-_DCP = {"dcp.load + eager": peers.dcp_then_convert, "dcp.load into views": peers.dcp_into_views}
+_CAP = 640_000_000
+_DCP = {"dcp.load + eager": peers.dcp_then_convert(), "dcp.load into views": peers.dcp_into_views}
 
 CASES = {
-    "whole": loading("Whole load, cached", "experts", convert.stack_experts, 1, others=_LOADERS),
-    "whole-cold": loading("Whole load, from disk", "experts", convert.stack_experts, 1, True, _LOADERS),
+    "whole": loading("Whole load, cached", "experts", convert.stack_experts, 1, others=_CACHED),
+    "whole-cold": loading("Whole load, from disk", "experts", convert.stack_experts, 1, True, _COLD),
     "rank": loading("One rank of 8, cached", "experts", **_RANK),
     "rank-cold": loading("One rank of 8, from disk", "experts", cold=True, **_RANK),
     "save": saving("File to file", "experts", convert.stack_experts),
-    "fp8": loading("FP8 to bf16, 67 M elements", "fp8", convert.dequantise_fp8),
+    "fp8": tuned("FP8 to bf16, 67 M elements", "fp8", convert.dequantise_fp8, by_hand=convert.dequantise_fp8_by_rows),
     "transpose": loading("Transpose, 132 MB", "matrix", convert.transpose, 1),
     "trace": Case("Trace 44,544 experts", "nothing", {OURS: ours.tracing, "meta tensors": peers.tracing}),
     "columns": loading("Column shard, 1 of 8", "dense", convert.columns, 1 / 8),
     "rotary": loading("Rotary permute", "dense", convert.rotary, 1 / 8),
     "interleave": loading("Elementwise interleave", "dense", convert.interleave, 1 / 2),
-    "cast": loading("Cast to float16", "dense", convert.cast, 1),
-    "mxfp4": loading("MXFP4 to bf16, 133 M elements", "mxfp4", convert.dequantise_mxfp4),
-    "lora": loading("LoRA merge", "adapted", convert.merge_adapter, 1),
+    "cast": tuned("Cast to float16", "dense", convert.cast, 1),
+    "mxfp4": tuned("MXFP4 to bf16, 133 M elements", "mxfp4", convert.dequantise_mxfp4, by_hand=convert.mxfp4_by_rows),
+    "lora": tuned("LoRA merge", "adapted", convert.merge_adapter, 1),
     "gather": loading("150,000 permuted rows", "embedding", convert.permute_rows, 1),
     "load-into": Case(
         "load_into an allocated model",
@@ -86,13 +110,13 @@ CASES = {
             "fsspec ranges by hand": web.served(peers.ranges_by_hand),
         },
     ),
-    "huge": loading("One 4 GB tensor", "huge", convert.unchanged, 1, finish=peers.owned),
-    "tiny": loading("100,000 tiny tensors", "tiny", convert.unchanged, finish=peers.owned),
+    "huge": copied("One 4 GB tensor", "huge", 1),
+    "tiny": copied("100,000 tiny tensors", "tiny"),
     "tiny-save": saving("100,000 tiny tensors, file to file", "tiny", convert.unchanged),
     "small": loading("A 1 MB checkpoint", "small", convert.stack_experts),
     "import": Case("Import, whole process", "nothing", {OURS: ours.importing, "safetensors.torch": peers.importing}),
     "mapped": loading("Dense model, left mapped and untouched", "dense", convert.unchanged, finish=convert.unchanged),
-    "capped-tenth": Case("Stack and cast 0.27 GB, capped at 640 MB", "experts_tenth", {OURS: ours.capped}),
-    "capped": Case("Stack and cast 2.7 GB, capped at 640 MB", "experts", {OURS: ours.capped}),
-    "tiny-tenth": Case("10,000 tiny tensors, file to file", "tiny_tenth", {OURS: ours.saving(convert.unchanged)}),
+    "capped-tenth": saving("Stack and cast 0.27 GB, capped", "experts_tenth", convert.stack_and_cast, _CAP),
+    "capped": saving("Stack and cast 2.7 GB, capped", "experts", convert.stack_and_cast, _CAP),
+    "tiny-tenth": saving("10,000 tiny tensors, file to file", "tiny_tenth", convert.unchanged),
 }

@@ -18,8 +18,13 @@ def output_of(path):
     return path.with_name("output")
 
 
-def load_files(path):
-    return {name: tensor for file in files_of(path) for name, tensor in load_file(file).items()}
+def load_files(path, **options):
+    return {name: tensor for file in files_of(path) for name, tensor in load_file(file, **options).items()}
+
+
+def shapes_of(tensors):
+    """What can be compared of tensors that have no values."""
+    return {name: torch.tensor(tensor.shape) for name, tensor in tensors.items()}
 
 
 def destinations(path):

@@ -1,11 +1,9 @@
 """regiontensor, through each of its interfaces."""
 
-import resource
-
 import torch
 
 from benchmarks import conversions
-from benchmarks.cases.common import CORES, allocated_model, destinations, expert_names, output_of
+from benchmarks.cases.common import CORES, allocated_model, destinations, expert_names, output_of, shapes_of
 from benchmarks.measure import timed, timed_process
 from regiontensor import RegionTensor, load, load_into, open_checkpoint, save_checkpoint
 
@@ -18,19 +16,13 @@ def loading(convert):
     return run
 
 
-def saving(convert):
+def saving(convert, cap=None):
     def run(path):
-        with timed():
+        with timed(cap):
             save_checkpoint(convert(open_checkpoint(path)), output_of(path))
         return output_of(path)
 
     return run
-
-
-def capped(path):
-    """File to file through the buffers, in a process whose private memory cannot pass 640 MB, imports included."""
-    resource.setrlimit(resource.RLIMIT_DATA, (640_000_000, resource.RLIM_INFINITY))
-    saving(lambda tensors: conversions.cast(conversions.stack_experts(tensors)))(path)
 
 
 def filling(path):
@@ -78,8 +70,10 @@ def tracing(path):
     shapes = expert_names()
     with timed():
         leaves = {name: RegionTensor.leaf(name, shape, torch.bfloat16) for name, shape in shapes.items()}
-        for tensor in conversions.rank_of_experts(leaves).values():
+        rank = conversions.rank_of_experts(leaves)
+        for tensor in rank.values():
             assert tensor.blocks
+    return shapes_of(rank)
 
 
 def importing(path):

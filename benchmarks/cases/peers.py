@@ -9,7 +9,16 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from benchmarks import conversions
-from benchmarks.cases.common import CORES, allocated_model, destinations, expert_names, files_of, load_files, output_of
+from benchmarks.cases.common import (
+    CORES,
+    allocated_model,
+    destinations,
+    expert_names,
+    files_of,
+    load_files,
+    output_of,
+    shapes_of,
+)
 from benchmarks.measure import timed, timed_process
 
 
@@ -29,10 +38,10 @@ def owned(tensors):
     return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
 
 
-def eager(convert, finish=lambda tensors: touched(packed(tensors))):
+def eager(convert, finish=lambda tensors: touched(packed(tensors)), **options):
     def run(path):
         with timed():
-            return finish(convert(load_files(path)))
+            return finish(convert(load_files(path, **options)))
 
     return run
 
@@ -70,9 +79,12 @@ def _experts_into(state, path, take):
     return state
 
 
-def sliced_by_hand(path):
-    with timed():
-        return _experts_into({}, path, conversions.share)
+def sliced_by_hand(take):
+    def run(path):
+        with timed():
+            return _experts_into({}, path, take)
+
+    return run
 
 
 def filling_by_hand(path):
@@ -95,13 +107,16 @@ def pretrained(path):
         return touched(Qwen3MoeForCausalLM.from_pretrained(path).state_dict())
 
 
-def dcp_then_convert(path):
-    import torch.distributed.checkpoint as dcp
+def dcp_then_convert(threads=CORES):
+    def run(path):
+        import torch.distributed.checkpoint as dcp
 
-    state = {name: torch.empty_like(tensor) for name, tensor in load_files(path).items()}
-    with timed():
-        dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(path), thread_count=CORES))
-        return conversions.stack_experts(state)
+        state = {name: torch.empty_like(tensor) for name, tensor in load_files(path).items()}
+        with timed():
+            dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(path), thread_count=threads))
+            return conversions.stack_experts(state)
+
+    return run
 
 
 def dcp_into_views(path):
@@ -203,7 +218,8 @@ def tracing(path):
     torch.cat([torch.stack([torch.empty(1, device="meta")])] * 2)  # the first call imports for half a second
     with timed():
         tensors = {name: torch.empty(shape, dtype=torch.bfloat16, device="meta") for name, shape in shapes.items()}
-        conversions.rank_of_experts(tensors)
+        rank = conversions.rank_of_experts(tensors)
+    return shapes_of(rank)
 
 
 def importing(path):
