@@ -183,6 +183,11 @@ def one_torch_thread() -> Iterator[None]:
         limit(before)
 
 
+def rest_torch_threads() -> None:
+    """After each operation this thread's team spins for milliseconds, on the cores that other threads are to use."""
+    getattr(_torch_library(), "omp_pause_resource_all", int)(1)  # omp_pause_soft
+
+
 @functools.cache
 def _torch_library() -> ctypes.CDLL:
     return ctypes.CDLL(torch._C.__file__)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from regiontensor.internals import one_torch_thread
+from regiontensor.internals import one_torch_thread, rest_torch_threads
 from regiontensor.plan.storing import Storer
 from regiontensor.plan.tasks import Tile
 from regiontensor.plan.windows import DeviceRange
@@ -74,6 +74,8 @@ class Pool(ExitStack):
             finally:
                 stopped.set()
 
+        if threads > 1:
+            rest_torch_threads()
         others = []
         try:
             for worker in self._workers[1:threads]:

@@ -10,7 +10,7 @@ import torch
 
 from regiontensor.plan.storing import HALVES
 from regiontensor.regions.expressions import Expression, Instruction, flatten
-from regiontensor.regions.operations import Operation
+from regiontensor.regions.operations import BoundOperator, Operation
 
 RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 """For each size, a dtype that every copying kernel accepts and leaves bit for bit."""
@@ -43,10 +43,19 @@ class Program(NamedTuple):
     working: int = 0
     """About how many bytes of temporaries a thread holds for each element of a tile."""
 
-    def run(self, reads: Sequence[torch.Tensor]) -> torch.Tensor:
+    in_place: tuple[BoundOperator | None, ...] = ()
+    """For each instruction whose result the destination may hold, the function that writes it there."""
+
+    def run(self, reads: Sequence[torch.Tensor], destination: torch.Tensor) -> torch.Tensor:
+        """The result, which may be `destination` itself."""
         registers: list[Any] = list(reads)
-        for (operation, inputs), released in zip(self.instructions, self.releases):
-            registers.append(operation.function(*[registers[register] for register in inputs]))
+        for (operation, inputs), released, in_place in zip(self.instructions, self.releases, self.in_place):
+            operands = [registers[register] for register in inputs]
+            if in_place and _line_up(operands, destination):
+                in_place(*operands, destination)
+                registers.append(destination)
+            else:
+                registers.append(operation.function(*operands))
             for register in released:
                 registers[register] = None
         result: torch.Tensor = registers[-1]
@@ -78,7 +87,29 @@ def program(
     ]
     alive = accumulate(1 - sum(register >= len(reads) for register in released) for released in releases)
     working = (_HOARDED + max(alive)) * itemsize if instructions else 4 * ({*reads, dtype} == HALVES)
-    return Program(instructions, tuple(releases), reads, dtype, False, itemsize, working)
+    in_place = _in_place(instructions, len(reads), last_use, dtype)
+    return Program(instructions, tuple(releases), reads, dtype, False, itemsize, working, in_place)
+
+
+def _in_place(
+    instructions: Sequence[Instruction], first: int, last_use: dict[int, int], dtype: torch.dtype
+) -> tuple[BoundOperator | None, ...]:
+    """The last instructions can all write to the destination, as long as each result serves only the next."""
+    functions: list[BoundOperator | None] = [None] * len(instructions)
+    for index in reversed(range(len(instructions))):
+        operation, inputs = instructions[index]
+        only_next = last_use.get(first + index, index) <= index + 1
+        if only_next and operation.dtype == dtype and isinstance(operation.function, BoundOperator):
+            functions[index] = operation.function.with_out(len(inputs))
+        if not functions[index]:
+            break
+    return tuple(functions)
+
+
+def _line_up(operands: Sequence[torch.Tensor], destination: torch.Tensor) -> bool:
+    """Whether the result would have the shape of `destination`, and the kernel could run along the rows of all."""
+    along_rows = all(tensor.stride(-1) <= 1 for tensor in (*operands, destination) if tensor.ndim)
+    return along_rows and any(tensor.shape == destination.shape for tensor in operands)
 
 
 def _tabulated(

@@ -14,7 +14,7 @@ from regiontensor.algebra.compress import expand
 from regiontensor.algebra.nest import Nest, count
 from regiontensor.plan.destinations import Memory
 from regiontensor.plan.programs import Program, program
-from regiontensor.plan.tiles import Input, Tiling, tiles, transposes
+from regiontensor.plan.tiles import Input, Tiling, tiles, tiling_of, transposes
 from regiontensor.regions.blocks import Block
 from regiontensor.regions.sources import Extent, Source
 from regiontensor.storage.file import File, Positions
@@ -230,6 +230,8 @@ def _tiles(
     inputs = tuple(
         [Input(source.dtype.itemsize, extent and extent.file.gap) for source, extent in zip(sources, extents)]
     )
+    if code.copies and extents[0] and not extents[0].file.remote and tiling_of(nest.loops, inputs).in_place:
+        tile_size *= 4  # runs that are gathered straight into place need not fit the cache
     working = code.working + 2 * code.itemsize * transposes(nest)
     for starts, tiling in tiles(nest, inputs, code.itemsize, tile_size):
         tile, fetches = Tile(memory, starts[0], tiling, code, [], working * tiling.size), []

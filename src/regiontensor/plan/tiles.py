@@ -51,7 +51,7 @@ def tiles(
     """The starts and tiling of pieces of `nest`, each needing about `budget` bytes at most to read, or to hold."""
     if transposes(nest):
         budget *= 4  # whole rows are cheaper to read, and a tile needs many
-    return tuple([(piece.starts, _tiling(piece.loops, inputs)) for piece in _split(nest, inputs, itemsize, budget)])
+    return tuple([(piece.starts, tiling_of(piece.loops, inputs)) for piece in _split(nest, inputs, itemsize, budget)])
 
 
 def transposes(nest: Nest) -> bool:
@@ -66,7 +66,7 @@ def transposes(nest: Nest) -> bool:
 
 
 def _split(nest: Nest, inputs: tuple[Input, ...], itemsize: int, budget: int) -> Iterator[Nest]:
-    tiling = _tiling(nest.loops, inputs)
+    tiling = tiling_of(nest.loops, inputs)
     sizes = [
         access.fetched * source.itemsize * (source.gap is not None) for access, source in zip(tiling.accesses, inputs)
     ]
@@ -88,7 +88,7 @@ def _split(nest: Nest, inputs: tuple[Input, ...], itemsize: int, budget: int) ->
 
 
 @lru_cache(CACHE_SIZE)
-def _tiling(loops: tuple[Loop, ...], inputs: tuple[Input, ...]) -> Tiling:
+def tiling_of(loops: tuple[Loop, ...], inputs: tuple[Input, ...]) -> Tiling:
     loops = loops or (Loop(1, (1,) * (1 + len(inputs))),)
     shape, strides = tuple([loop.length for loop in loops]), tuple([loop.steps[0] for loop in loops])
     accesses = tuple(

@@ -105,11 +105,14 @@ class Worker:
                 origin = source.origin
                 flat = self._results[origin.call][origin.index] if isinstance(origin, Result) else origin
                 assert isinstance(flat, torch.Tensor)
-                base, address = flat.view(dtype), address + int(flat.storage_offset())
-            read = base.as_strided(access.shape, access.strides, address).cpu()
+                base, address = _as(flat, dtype), address + int(flat.storage_offset())
+            read = base.as_strided(access.shape, access.strides, address)
+            read = read if read.is_cpu else read.cpu()
             reads.append(read.view(RAW[dtype.itemsize]).flip(access.flips).view(dtype) if access.flips else read)
-        base = self._staging.view(program.dtype) if memory is None else memory.tensor.view(program.dtype)
-        self._storer.store(program.run(reads), base.as_strided(tiling.shape, tiling.strides, start))
+        base = self._staging.view(program.dtype) if memory is None else _as(memory.tensor, program.dtype)
+        destination = base.as_strided(tiling.shape, tiling.strides, start)
+        if (result := program.run(reads, destination)) is not destination:
+            self._storer.store(result, destination)
 
     def _send(self, job: Job, destination: FileRange) -> bool:
         """Have the kernel copy the window, if it is a few long runs whose pages line up with the destination's.
@@ -137,7 +140,7 @@ class Worker:
         """Copy the window to its device. The other threads read meanwhile, which is what overlaps the two."""
         tensor, layout, start = destination.memory.tensor, destination.memory.room.layout, destination.start
         dtype = layout.dtype if layout.conjugate or layout.negative else RAW[layout.dtype.itemsize]
-        base, staged = tensor if dtype == layout.dtype else tensor.view(dtype), self._staging.view(dtype)
+        base, staged = _as(tensor, dtype), self._staging.view(dtype)
         nest = strided(layout.shape, (-start, row_major(layout.shape, dtype).strides), (layout.offset, layout.strides))
         with self._own_stream(tensor.device) if tensor.is_cuda else nullcontext():
             for starts, loops in clip(nest, 0, 0, nbytes // dtype.itemsize)[0]:
@@ -157,3 +160,8 @@ class Worker:
                     yield
             finally:
                 self._streams[device].synchronize()
+
+
+def _as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Each call of torch lets go of the interpreter lock, and getting that back is what threads wait for."""
+    return tensor if tensor.dtype is dtype else tensor.view(dtype)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from regiontensor.internals import OpOverload, operator_path
+from regiontensor.internals import OpOverload, operator_path, out_parameters, structured_out
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +55,14 @@ class BoundOperator:
             return tensors[slot.index].reshape(()) if slot.zero_dimensional else tensors[slot.index]
 
         return self.operator(*map_arguments(fill, Slot, self.arguments), **map_arguments(fill, Slot, self.keywords))
+
+    def with_out(self, first: int) -> "BoundOperator | None":
+        """The same kernel, writing its results to the tensors from slot `first` on, if torch has that form of it."""
+        operator = structured_out(self.operator) if isinstance(self.operator, OpOverload) else None
+        if operator is None:
+            return None
+        outs = {name: Slot(index) for index, name in enumerate(out_parameters(operator), first)}
+        return BoundOperator(operator, self.arguments, {**self.keywords, **outs})
 
     def __reduce__(self) -> tuple[Any, ...]:
         if isinstance(self.operator, OpOverload):

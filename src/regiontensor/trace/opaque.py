@@ -13,7 +13,6 @@ from regiontensor.internals import (
     out_parameters,
     parameters,
     structured_kernel,
-    structured_out,
     written_parameters,
 )
 from regiontensor.plan.destinations import allocated
@@ -98,12 +97,10 @@ class _Outputs:
     layouts: Sequence[Layout] = ()
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        function = self.function
-        if isinstance(function.operator, OpOverload) and (with_out := structured_out(function.operator)):
+        if with_out := self.function.with_out(len(tensors)):
             # Torch would allocate small pages, whose first touch can cost more than the operation.
-            outs = dict(zip(out_parameters(with_out), allocated(self.layouts), strict=True))
-            function = BoundOperator(with_out, function.arguments, {**function.keywords, **outs})
-        return self.among(tensors, function(*tensors))
+            return self.among(tensors, with_out(*tensors, *allocated(self.layouts)))
+        return self.among(tensors, self.function(*tensors))
 
     def among(self, tensors: Sequence[torch.Tensor], result: Any) -> list[torch.Tensor]:
         written = [tensors[index] for index in self.written]
