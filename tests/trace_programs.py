@@ -22,7 +22,7 @@ LARGEST = 1500
 UNDEFINED = re.compile("result is undefined|no one result")
 """Writes whose result in eager depends on the order in which a kernel visits elements are refused."""
 
-EITHER_ERROR = re.compile("index_select|embedding|narrow_copy")
+EITHER_ERROR = re.compile(r"index_select|embedding|narrow_copy|index_fill|__setitem__.*np\.array")
 """For an index out of range, eager's kind of error depends on which of its kernels runs."""
 
 

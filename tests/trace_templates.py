@@ -104,6 +104,7 @@ WRITES = _lines("""
     {x}[{box}].neg_() ; {x}[{box}].mul_({count}) ; {x}.clamp_(-1, 2) ; {x}.masked_fill_({mask}, {count})
     {x}.lt_({fitting})
     {integers}.__irshift__(1) ; {integers}.__ixor__({integer_operand}) ; {x}.fill_({number}) ; {x}.fill_({element})
+    {x}.index_fill_({dim}, torch.tensor({indices}, dtype=torch.int64) % max({size}, 1), {number})
     {x}[{box}].zero_() ; {integers}.numel() and {x}.view({integer_dtype})[..., 1:2].fill_(3)
     torch.add({x}, {y}, out={x}.new_empty(0)) ; torch.mul({same}, {fitting}, out={x}) ; torch.neg({twin}, out={x})
     torch.cat([{x}, {twin}], {dim}, out={x}.new_empty(0)) ; torch.stack([{twin}], out={x}[None])

@@ -329,3 +329,18 @@ rt.load(dict(zip("abcdefghijk", results)))
 print([name for name in ("torch.distributed.tensor", "torch._dynamo", "sympy") if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize("product", [torch.matmul, lambda a, b: b @ a, lambda a, b: a.__rmatmul__(b)])
+def test_a_batch_of_one_times_a_larger_batch(product):
+    generator = torch.Generator().manual_seed(0)
+    for size in 5, 7, 65:
+        tensors = {
+            name: torch.randn(batch, size, size, generator=generator) for name, batch in {"a": 1, "b": 5}.items()
+        }
+        assert_matches_eager(lambda tensors: {"product": product(tensors["a"], tensors["b"])}, tensors)
+
+
+def test_a_computed_scalar_meets_a_tile_of_one_element():
+    tensors = {"a": torch.tensor([3.0]), "b": torch.tensor([1.0, 2.0])}
+    assert_matches_eager(lambda tensors: {"sum": (tensors["a"] * 2)[0] + tensors["b"]}, tensors)

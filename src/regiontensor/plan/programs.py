@@ -108,6 +108,8 @@ def _in_place(
 
 def _line_up(operands: Sequence[torch.Tensor], destination: torch.Tensor) -> bool:
     """Whether the result would have the shape of `destination`, and the kernel could run along the rows of all."""
+    if destination.numel() == 1:
+        return False  # an operand may then be taken as 0-d, and torch would see a partial overlap
     along_rows = all(tensor.stride(-1) <= 1 for tensor in (*operands, destination) if tensor.ndim)
     return along_rows and any(tensor.shape == destination.shape for tensor in operands)
 

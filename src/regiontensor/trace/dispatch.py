@@ -124,6 +124,16 @@ def _whole(function: Any, *arguments: Any, **keywords: Any) -> Any:
     return (run_now if now else defer)(function, *arguments, **keywords)
 
 
+@function_rule(
+    torch.matmul, torch.linalg.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__, torch.Tensor.__rmatmul__
+)
+def _product(function: Any, *arguments: Any, **keywords: Any) -> Any:
+    """For a subclass, a batch of one times a larger batch goes to another kernel."""
+    operands = tensors_in(*arguments, *[keywords[name] for name in keywords if name != "out"])
+    batched = all(operand.ndim == 3 for operand in operands) and len({len(operand) for operand in operands}) > 1
+    return _whole(function, *arguments, **keywords) if batched else NotImplemented
+
+
 @in_torch
 def _decompose(operator: OpOverload, *arguments: Any, **keywords: Any) -> Any:
     kernel = composite_kernel(operator) or portable_kernel(operator)

@@ -23,7 +23,7 @@ from regiontensor.trace.joining import join, wrapped
 from regiontensor.trace.opaque import defer
 from regiontensor.trace.strides import broadcast_shape, iterated
 from regiontensor.trace.tensor import RegionTensor, current, intercepted, new, operator_rule
-from regiontensor.trace.values import captured, realized
+from regiontensor.trace.values import captured, realized, sample
 from regiontensor.trace.views import viewed
 from regiontensor.trace.writes import check_fits
 
@@ -246,3 +246,14 @@ def _index_put(
         target = Value(target.layout, target.written(coalesce(select(view, (0,))), ordered.read([view])))
     tensor._storage.write(target.layout, target.contents)
     return tensor
+
+
+@operator_rule(aten.index_fill_.int_Scalar)
+def _index_fill(operator: OpOverload, tensor: RegionTensor, dimension: int, index: torch.Tensor, number: Any) -> Any:
+    dimension = wrapped(dimension, tensor.ndim)
+    if index.ndim > 1 or index.dtype != torch.int64 or (known := _known(index)) is None:
+        return NotImplemented
+    value = operator(sample(tensor.dtype, (1,)).clone(), 0, known.new_zeros(min(known.numel(), 1)), number)[0]
+    written = tensor if tensor.ndim else intercepted(tensor.unsqueeze, 0)
+    result = _index_put(operator, written, [*[None] * dimension, known.reshape(-1)], value)
+    return result if result is NotImplemented else tensor
