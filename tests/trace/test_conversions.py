@@ -344,3 +344,12 @@ def test_a_batch_of_one_times_a_larger_batch(product):
 def test_a_computed_scalar_meets_a_tile_of_one_element():
     tensors = {"a": torch.tensor([3.0]), "b": torch.tensor([1.0, 2.0])}
     assert_matches_eager(lambda tensors: {"sum": (tensors["a"] * 2)[0] + tensors["b"]}, tensors)
+
+
+@pytest.mark.parametrize("shuffle", [torch.pixel_shuffle, torch.pixel_unshuffle])
+def test_pixel_shuffles_keep_channels_last(shuffle):
+    real = torch.arange(192.0).view(3, 2, 8, 4)
+    traced, expected = (
+        shuffle(x.permute(0, 3, 1, 2), 2) for x in (rt.RegionTensor.leaf("x", real.shape, real.dtype), real)
+    )
+    assert traced.stride() == expected.stride() and torch.equal(traced.materialize({"x": real}), expected)

@@ -18,7 +18,7 @@ COMPOSED = frozenset(
     {
         *("zeros", "ones", "full", "empty_like", "zeros_like", "ones_like", "full_like"),
         *("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"),
-        *("constant_pad_nd", "block_diag", "diag_embed", "repeat", "rot90", "pixel_shuffle", "pixel_unshuffle"),
+        *("constant_pad_nd", "block_diag", "diag_embed", "repeat", "rot90"),
         *("select_scatter", "slice_scatter", "diagonal_scatter", "as_strided_scatter"),
         *("embedding", "index_put", "fill", "copy"),
     }

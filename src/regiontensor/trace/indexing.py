@@ -251,7 +251,7 @@ def _index_put(
 @operator_rule(aten.index_fill_.int_Scalar)
 def _index_fill(operator: OpOverload, tensor: RegionTensor, dimension: int, index: torch.Tensor, number: Any) -> Any:
     dimension = wrapped(dimension, tensor.ndim)
-    if index.ndim > 1 or index.dtype != torch.int64 or (known := _known(index)) is None:
+    if not tensor.numel() or index.ndim > 1 or index.dtype != torch.int64 or (known := _known(index)) is None:
         return NotImplemented
     value = operator(sample(tensor.dtype, (1,)).clone(), 0, known.new_zeros(min(known.numel(), 1)), number)[0]
     written = tensor if tensor.ndim else intercepted(tensor.unsqueeze, 0)

@@ -15,6 +15,7 @@ from regiontensor.regions.layout import Layout, Shape
 from regiontensor.regions.operations import cast
 from regiontensor.regions.sources import Source
 from regiontensor.regions.values import dense, transfer
+from regiontensor.trace.factories import compose
 from regiontensor.trace.strides import copied, like_all
 from regiontensor.trace.tensor import RegionTensor, current, function_rule, in_torch, new, operator_rule
 from regiontensor.trace.values import captured
@@ -163,3 +164,10 @@ def _channel_shuffle(operator: OpOverload, tensor: torch.Tensor, groups: int) ->
     shuffled = tensor.unflatten(1, (groups, tensor.shape[1] // groups)).transpose(1, 2).flatten(1, 2)
     layout = captured(tensor).layout
     return new(captured(shuffled).laid_out(like_all([layout], layout.shape, layout.dtype)))
+
+
+@operator_rule(aten.pixel_shuffle.default, aten.pixel_unshuffle.default)
+def _pixel_shuffle(operator: OpOverload, tensor: torch.Tensor, factor: int) -> torch.Tensor:
+    """The CPU's kernels keep channels last, which the portable ones do not always."""
+    shuffled = captured(compose(operator, tensor, factor))
+    return new(shuffled.laid_out(like_all([captured(tensor).layout], shuffled.shape, shuffled.dtype)))
