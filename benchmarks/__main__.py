@@ -64,7 +64,7 @@ def run_case(name, path, contenders, runs, check):
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"by default all of: {', '.join(CASES)}")
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--data", type=Path, default=Path("build/benchmarks"), help="holds 12 GB of checkpoints")
     parser.add_argument("--quick", action="store_true", help="only regiontensor and the first peer")
     parser.add_argument("--chart", type=Path, help="write a chart to this SVG file")

@@ -8,8 +8,11 @@ import resource
 import sys
 import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+
+import numpy as np
 
 FIGURES = {}
 
@@ -20,9 +23,9 @@ def _counter(file, name):
 
 def warm_memory(size):
     """Virtual machines charge several times as much for memory that they have not touched of late."""
-    with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as memory:
+    with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as memory, ThreadPoolExecutor(2) as pool:
         memory.madvise(mmap.MADV_HUGEPAGE)
-        memory[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
+        list(pool.map(lambda half: half.fill(0), np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE].reshape(2, -1)))
 
 
 @contextmanager
