@@ -45,7 +45,9 @@ def run_case(name, path, contenders, runs, check):
     # Only from a cold cache does the system count the bytes that a mapping reads, so that run comes first.
     cold = CASES[name].cold
     counted = {who: run_once(name, who, path, True, True) for who in contenders if check and not cold and who != FLOOR}
-    set_cached(path, False)  # how a file entered the cache sets the size of its pages there, so it enters one way
+    # How a file entered the cache sets the size of its pages there, and pages that were read once are the first to go.
+    for cached in False, True, True:
+        set_cached(path, cached)
     rounds = [{who: run_once(name, who, path, cold, not run) for who in contenders} for run in range(runs)]
     counted = rounds[0] if cold else counted
     digests = [(who, each[who].get("digest")) for each in (counted, rounds[0]) for who in each if who not in UNCHECKED]
@@ -54,7 +56,7 @@ def run_case(name, path, contenders, runs, check):
     return {
         who: report.Figures(
             statistics.median(each[who]["seconds"] for each in rounds),
-            max(each[who]["memory"] or 0 for each in rounds),
+            statistics.median(each[who]["memory"] or 0 for each in rounds),
             counted.get(who, {}).get("read"),
         )
         for who in contenders

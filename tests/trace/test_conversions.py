@@ -353,3 +353,9 @@ def test_pixel_shuffles_keep_channels_last(shuffle):
         shuffle(x.permute(0, 3, 1, 2), 2) for x in (rt.RegionTensor.leaf("x", real.shape, real.dtype), real)
     )
     assert traced.stride() == expected.stride() and torch.equal(traced.materialize({"x": real}), expected)
+
+
+def test_shuffled_rows_times_a_stored_scalar():
+    order = torch.randperm(300, generator=torch.Generator().manual_seed(0))
+    tensors = {"weight": torch.arange(6000.0).view(300, 20), "scale": torch.tensor(0.3), "row": torch.arange(20.0)}
+    assert_matches_eager(lambda t: {"out": (t["weight"] * t["scale"] + t["row"])[order]}, tensors)

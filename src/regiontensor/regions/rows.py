@@ -30,6 +30,11 @@ def gathered(row: Block, steps: tuple[int, ...], index: Addresses) -> Block:
     """
     starts, row_steps, sources = [row.nest.starts[0]], [steps[0]], []
     for column, source in enumerate(row.sources, 1):
+        if not steps[column]:  # all rows read the same, and a 0-d operand must stay one element
+            sources.append(source)
+            starts.append(row.nest.starts[column])
+            row_steps.append(0)
+            continue
         assert isinstance(source.origin, Extent)
         addresses, itemsize = span(row.nest, column), source.dtype.itemsize
         table, pitch = addresses.start + index * steps[column], len(addresses) + _MARGIN
