@@ -359,3 +359,11 @@ def test_shuffled_rows_times_a_stored_scalar():
     order = torch.randperm(300, generator=torch.Generator().manual_seed(0))
     tensors = {"weight": torch.arange(6000.0).view(300, 20), "scale": torch.tensor(0.3), "row": torch.arange(20.0)}
     assert_matches_eager(lambda t: {"out": (t["weight"] * t["scale"] + t["row"])[order]}, tensors)
+
+
+def test_a_fourier_transform_keeps_the_stride_of_a_dimension_of_one():
+    def convert(tensors):
+        result = torch.fft.irfft(torch.fft.rfft(tensors["x"].permute(1, 0, 2)))
+        return {"result": result, "strides": torch.tensor(result.stride())}
+
+    assert_matches_eager(convert, {"x": torch.arange(36.0).view(1, 4, 9)})

@@ -18,6 +18,7 @@ from regiontensor.internals import (
     without_out,
     written_parameters,
 )
+from regiontensor.regions.layout import row_major
 from regiontensor.regions.operations import tensors_in
 from regiontensor.trace import elementwise, indexing, joining  # noqa: F401
 from regiontensor.trace.factories import COMPOSED, compose
@@ -169,9 +170,8 @@ def _batch_norm(operator: OpOverload, *arguments: Any) -> Any:
 @operator_rule(aten._fft_r2c.default, aten._fft_c2r.default)
 def _fourier(operator: OpOverload, tensor: RegionTensor, dimensions: list[int], *arguments: Any) -> Any:
     """But for the plainest case, the strides of the result depend on the library that torch was built with."""
-    return (defer if len(dimensions) == 1 and tensor.is_contiguous() else run_now)(
-        operator, tensor, dimensions, *arguments
-    )
+    plain = len(dimensions) == 1 and tensor.stride() == row_major(tensor.shape, tensor.dtype).strides
+    return (defer if plain else run_now)(operator, tensor, dimensions, *arguments)
 
 
 @operator_rule(aten.is_same_size.default)
