@@ -22,7 +22,10 @@ class Case(NamedTuple):
 
 
 def loading(title, checkpoint, conversion, fraction=None, cold=False, others=None, eager=EAGER, **options):
-    """`load` of a conversion, against the same conversion on the real tensors."""
+    """`load` of a conversion, against the same conversion on the real tensors.
+
+    The floor needs the size of the results as a `fraction` of the checkpoint's.
+    """
     contenders = {OURS: ours.loading(conversion), eager: peers.eager(conversion, **options), **(others or {})}
     return Case(title, checkpoint, contenders | ({FLOOR: floors.reading(fraction, cold)} if fraction else {}), cold)
 
@@ -32,24 +35,28 @@ def saving(title, checkpoint, conversion, cap=None):
     return Case(title, checkpoint, contenders | {FLOOR: floors.copying})
 
 
-def copied(title, checkpoint, fraction=None):
+def both_ways(name, contender):
+    return dict.fromkeys([name, name + HUGE], contender)
+
+
+def copied(title, checkpoint, fraction=None, huge_pages=False):
     """Tensors that own their memory, with no conversion."""
-    others = {"load_file, pread": peers.eager(convert.unchanged, backend="pread")}
-    options = {"eager": "load_file + clone", "finish": peers.owned}
-    return loading(title, checkpoint, convert.unchanged, fraction, others=others, **options)
+    eager, others = "load_file + clone", {"load_file, pread": peers.eager(convert.unchanged, backend="pread")}
+    others |= {eager + HUGE: peers.eager(convert.unchanged, peers.owned)} if huge_pages else {}
+    return loading(title, checkpoint, convert.unchanged, fraction, others=others, eager=eager, finish=peers.owned)
 
 
-def tuned(title, checkpoint, conversion, fraction=None, by_hand=None):
+def tuned(title, checkpoint, conversion, fraction, by_hand=None):
     """`loading`, against eager with huge pages too, and against a version that is written for speed."""
-    others = {f"eager{HUGE}": peers.eager(conversion), **({"by hand": peers.eager(by_hand)} if by_hand else {})}
-    return loading(title, checkpoint, conversion, fraction, others=others)
+    others = both_ways("by hand", peers.eager(by_hand)) if by_hand else {}
+    return loading(title, checkpoint, conversion, fraction, others={f"eager{HUGE}": peers.eager(conversion), **others})
 
 
 _LOADERS = {
     "transformers": peers.pretrained,
     "runai-model-streamer, no conversion": peers.model_streamer,
     "fastsafetensors, no conversion": peers.fast_safetensors,
-    f"empty + copy_ by hand{HUGE}": peers.sliced_by_hand(slice),
+    **both_ways("empty + copy_ by hand", peers.sliced_by_hand(slice)),
 }
 _CACHED = {"dcp.load + eager": peers.dcp_then_convert(), **_LOADERS}
 _COLD = {
@@ -57,7 +64,7 @@ _COLD = {
     "dcp.load + eager": peers.dcp_then_convert(16),
     **_LOADERS,
 }
-_BY_HAND = dict.fromkeys(["get_slice by hand", f"get_slice by hand{HUGE}"], peers.sliced_by_hand(convert.share))
+_BY_HAND = both_ways("get_slice by hand", peers.sliced_by_hand(convert.share))
 _RANK = {"conversion": convert.rank_of_experts, "fraction": 1 / 8, "others": _BY_HAND, "finish": peers.owned}
 _CAP = 640_000_000
 _DCP = {"dcp.load + eager": peers.dcp_then_convert(), "dcp.load into views": peers.dcp_into_views}
@@ -68,16 +75,16 @@ CASES = {
     "rank": loading("One rank of 8, cached", "experts", **_RANK),
     "rank-cold": loading("One rank of 8, from disk", "experts", cold=True, **_RANK),
     "save": saving("File to file", "experts", convert.stack_experts),
-    "fp8": tuned("FP8 to bf16, 67 M elements", "fp8", convert.dequantise_fp8, by_hand=convert.dequantise_fp8_by_rows),
-    "transpose": loading("Transpose, 132 MB", "matrix", convert.transpose, 1),
+    "fp8": tuned("FP8 to bf16, 67 M elements", "fp8", convert.dequantise_fp8, 2, convert.dequantise_fp8_by_rows),
+    "transpose": tuned("Transpose, 132 MB", "matrix", convert.transpose, 1),
     "trace": Case("Trace 44,544 experts", "nothing", {OURS: ours.tracing, "meta tensors": peers.tracing}),
-    "columns": loading("Column shard, 1 of 8", "dense", convert.columns, 1 / 8),
-    "rotary": loading("Rotary permute", "dense", convert.rotary, 1 / 8),
-    "interleave": loading("Elementwise interleave", "dense", convert.interleave, 1 / 2),
+    "columns": tuned("Column shard, 1 of 8", "dense", convert.columns, 1 / 8),
+    "rotary": tuned("Rotary permute", "dense", convert.rotary, 1 / 8),
+    "interleave": tuned("Elementwise interleave", "dense", convert.interleave, 1 / 2),
     "cast": tuned("Cast to float16", "dense", convert.cast, 1),
-    "mxfp4": tuned("MXFP4 to bf16, 133 M elements", "mxfp4", convert.dequantise_mxfp4, by_hand=convert.mxfp4_by_rows),
+    "mxfp4": tuned("MXFP4 to bf16, 133 M elements", "mxfp4", convert.dequantise_mxfp4, 64 / 17, convert.mxfp4_by_rows),
     "lora": tuned("LoRA merge", "adapted", convert.merge_adapter, 1),
-    "gather": loading("150,000 permuted rows", "embedding", convert.permute_rows, 1),
+    "gather": tuned("150,000 permuted rows", "embedding", convert.permute_rows, 1),
     "load-into": Case(
         "load_into an allocated model",
         "experts",
@@ -98,7 +105,7 @@ CASES = {
         {
             OURS: ours.loading(convert.unchanged),
             "torch.load": peers.torch_load(False),
-            "torch.load, mapped + clone": peers.torch_load(True),
+            **both_ways("torch.load, mapped + clone", peers.torch_load(True)),
             FLOOR: floors.reading(),
         },
     ),
@@ -110,7 +117,7 @@ CASES = {
             "fsspec ranges by hand": web.served(peers.ranges_by_hand),
         },
     ),
-    "huge": copied("One 4 GB tensor", "huge", 1),
+    "huge": copied("One 4 GB tensor", "huge", 1, huge_pages=True),
     "tiny": copied("100,000 tiny tensors", "tiny"),
     "tiny-save": saving("100,000 tiny tensors, file to file", "tiny", convert.unchanged),
     "small": loading("A 1 MB checkpoint", "small", convert.stack_experts),

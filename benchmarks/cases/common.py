@@ -1,5 +1,6 @@
 """What contenders set up alike, outside the timing."""
 
+import json
 import os
 
 import torch
@@ -15,7 +16,10 @@ def files_of(path):
 
 
 def output_of(path):
-    return path.with_name("output")
+    """A directory that is empty at the start of the timed part."""
+    output = path.with_name("output")
+    output.mkdir(exist_ok=True)
+    return output
 
 
 def load_files(path, **options):
@@ -27,9 +31,22 @@ def shapes_of(tensors):
     return {name: torch.tensor(tensor.shape) for name, tensor in tensors.items()}
 
 
+def stored_shapes(path):
+    """The stored tensors on the meta device. Only headers are read."""
+    tensors = {}
+    for file in files_of(path):
+        with open(file, "rb") as stream:
+            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        header.pop("__metadata__")
+        for name, entry in header.items():
+            assert entry["dtype"] == "BF16"
+            tensors[name] = torch.empty(entry["shape"], dtype=torch.bfloat16, device="meta")
+    return tensors
+
+
 def destinations(path):
     """Tensors in the converted layout whose memory exists already."""
-    shapes = conversions.stack_experts({name: tensor.to("meta") for name, tensor in load_files(path).items()})
+    shapes = conversions.stack_experts(stored_shapes(path))
     return {name: torch.ones(tensor.shape, dtype=tensor.dtype) for name, tensor in shapes.items()}
 
 

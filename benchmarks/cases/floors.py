@@ -6,6 +6,8 @@ import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 from benchmarks.cases.common import CORES, output_of
 from benchmarks.measure import timed
 
@@ -31,24 +33,27 @@ def _huge_pages(size):
 
 
 def reading(fraction=1.0, cold=False):
-    """Positional reads into fresh huge pages."""
+    """Positional reads into fresh huge pages. Of a result that is larger than the files, the rest is only touched."""
 
     def run(path):
         with timed(), ThreadPoolExecutor(16 if cold else CORES) as pool:
-            chunks, total = _chunks(path, fraction, os.O_RDONLY | (os.O_DIRECT if cold else 0))
-            view = _huge_pages(total)
+            chunks, total = _chunks(path, min(fraction, 1), os.O_RDONLY | (os.O_DIRECT if cold else 0))
+            view = _huge_pages(int(total * max(fraction, 1)))
 
             def read(descriptor, position, length, place):
                 assert os.preadv(descriptor, [view[place : place + length]], position) == length
 
+            def touch(place):
+                np.frombuffer(view[place : place + _CHUNK], np.uint8)[:: mmap.PAGESIZE].fill(0)
+
             list(pool.map(read, *zip(*chunks)))
+            list(pool.map(touch, range(total, len(view), _CHUNK)))
 
     return run
 
 
 def copying(path):
     """Reads into reused buffers and writes to a preallocated file, which measures faster than `copy_file_range`."""
-    output_of(path).mkdir()
     with timed(), ThreadPoolExecutor(CORES) as pool:
         chunks, total = _chunks(path, 1.0, os.O_RDONLY)
         output = os.open(output_of(path) / "copy", os.O_WRONLY | os.O_CREAT)

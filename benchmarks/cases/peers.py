@@ -18,6 +18,7 @@ from benchmarks.cases.common import (
     load_files,
     output_of,
     shapes_of,
+    stored_shapes,
 )
 from benchmarks.measure import timed, timed_process
 
@@ -48,7 +49,6 @@ def eager(convert, finish=lambda tensors: touched(packed(tensors)), **options):
 
 def saving(convert):
     def run(path):
-        output_of(path).mkdir()
         with timed():
             save_file(convert(load_files(path)), output_of(path) / "model.safetensors")
         return output_of(path)
@@ -111,7 +111,7 @@ def dcp_then_convert(threads=CORES):
     def run(path):
         import torch.distributed.checkpoint as dcp
 
-        state = {name: torch.empty_like(tensor) for name, tensor in load_files(path).items()}
+        state = {name: torch.empty_like(tensor, device="cpu") for name, tensor in stored_shapes(path).items()}
         with timed():
             dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(path), thread_count=threads))
             return conversions.stack_experts(state)
@@ -158,7 +158,6 @@ def fast_safetensors(path):
 def dcp_to_torch_save(path):
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-    output_of(path).mkdir()
     with timed():
         dcp_to_torch_save(path, output_of(path) / "model.pth")
     return torch.load(output_of(path) / "model.pth")
@@ -208,7 +207,6 @@ save_file(stack_experts(tensors), sys.argv[2] + "/model.safetensors")
 
 
 def script(path):
-    output_of(path).mkdir()
     timed_process("-c", _SCRIPT, path, output_of(path))
     return output_of(path)
 
