@@ -17,6 +17,10 @@ negative_view = torch._neg_view
 refuse_pointers = torch._C._set_throw_on_mutable_data_ptr
 """Compiled code that asks for the tensor's memory gets an error, where it would get a null pointer and crash."""
 
+empty_on_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+"""`torch.empty_strided` in a third of the time. It takes plain tuples, and no `torch.Size`."""
+
 set_conjugate = torch._C._set_conj
 set_negative = torch._C._set_neg
 without_subclasses = torch._C.DisableTorchFunctionSubclass
@@ -186,6 +190,22 @@ def one_torch_thread() -> Iterator[None]:
 def rest_torch_threads() -> None:
     """After each operation this thread's team spins for milliseconds, on the cores that other threads are to use."""
     getattr(_torch_library(), "omp_pause_resource_all", int)(1)  # omp_pause_soft
+
+
+@functools.cache
+def transposer(itemsize: int) -> Callable[[int, int, int, int, int, int], None] | None:
+    """`fbgemm::transpose_simd`, which torch ships on x86: rows, columns, source, its pitch, destination, its pitch.
+
+    It is two to four times as fast as `copy_`. The name spells out the parameters, so others would not be found.
+    """
+    element = {1: "h", 2: "t", 4: "f"}.get(itemsize)
+    function = getattr(_torch_library(), f"_ZN6fbgemm14transpose_simdI{element}EEvllPKT_lPS1_l", None)
+    if function is not None:
+        function.argtypes, function.restype = (
+            [ctypes.c_long, *[ctypes.c_long, ctypes.c_void_p] * 2, ctypes.c_long],
+            None,
+        )
+    return function
 
 
 @functools.cache

@@ -141,3 +141,10 @@ def check(seed, directory, elements):
 @pytest.mark.parametrize("seed", range(25))
 def test_against_eager(seed, tmp_path):
     check(seed, tmp_path, 1_200_000 if seed % 10 == 0 else 100_000)
+
+
+@pytest.mark.parametrize("seed", range(100, 160))
+def test_with_the_means_for_large_tensors_on_small_ones(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr("regiontensor.plan.weaving._WORTH_WEAVING", 1)
+    monkeypatch.setattr("regiontensor.plan.tables._WORTH_PAIRS", 1)
+    check(seed, tmp_path, 8_000)

@@ -121,6 +121,7 @@ def test_outputs_that_share_a_deferred_result_run_together(last, stored, tmp_pat
 def test_threads_that_wait_for_reads_leave_computing_to_a_few(stored, monkeypatch):
     computing, compute = set(), Worker.compute
     monkeypatch.setattr(Worker, "compute", lambda *given: computing.add(threading.get_ident()) or compute(*given))
+    monkeypatch.setattr("regiontensor.plan.pool.core_count", lambda: 1)
     loaded = rt.load({name: tensor * 2 + 1 for name, tensor in stored.items()}, threads=8, buffer_size=32 << 20)
     assert len(computing) == 1 and loaded["w3"].unique().tolist() == [7.0]
 

@@ -1,11 +1,15 @@
 """The paths that only large tensors take give eager's bits: in memory, in files and in shards, with any buffers."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import regiontensor as rt
+from regiontensor.plan.buffers import Temporaries
+from regiontensor.plan.storing import store
 from regiontensor.testing import assert_matches_eager, first_difference, random_tensor
 
 FP8 = torch.float8_e4m3fn
@@ -30,10 +34,19 @@ CONVERSIONS = {
     "wide columns": lambda t: t["float"][:, 2:],
     "interleaved": lambda t: torch.stack([t["half"][:350], t["half"][350:]], -1),
     "interleaved by three": lambda t: torch.stack([t["codes"], t["codes"] >> 1, t["codes"].flip(0)], -1),
+    "interleaved by four": lambda t: torch.stack([t["codes"], t["nibbles"], ~t["codes"], t["codes"].flip(1)], -1),
+    "interleaved FP8": lambda t: torch.stack([t["codes"], t["nibbles"]], -1).view(FP8),
+    "interleaved with zeros": lambda t: torch.stack([torch.zeros_like(t["half"]), t["float"].bfloat16()], -1),
+    "interleaved, from the second on": lambda t: torch.stack([t["half"], -t["half"]], -1).flatten()[1:],
+    "interleaved beside plain": lambda t: torch.cat([t["half"].repeat_interleave(2, 1), t["half"]], 1),
+    "interleaved and transposed": lambda t: torch.stack([t["half"].T, t["half"].flip(0).T], -1),
+    "a view that outlives its operand": lambda t: (t["codes"] * 2).view(torch.int8) ^ (t["codes"] * 3 + 1).char(),
     "every other element": lambda t: t["half"][:, 1::2],
     "between halves": lambda t: t["half"].half(),
     "between halves and back": lambda t: t["float"].half().bfloat16(),
     "FP8 widened": lambda t: t["codes"].view(FP8).bfloat16(),
+    "FP8 from an odd place": lambda t: t["codes"].view(FP8).flatten()[1:-1].float(),
+    "FP8 to an odd place": lambda t: torch.cat([t["float"][0, :1], t["codes"].view(FP8).flatten().float()]),
     "FP8 by blocks": lambda t: t["codes"].view(FP8).float().view(7, 100, 3, 128) * t["float"][:7, None, :3, None],
     "FP8 transposed": lambda t: t["codes"].view(FP8).T.float() * 3,
     "FP8 times FP8": lambda t: t["codes"].view(FP8).float() * t["codes"][:, :1].view(torch.float8_e5m2).float(),
@@ -56,6 +69,21 @@ def tensors():
     codes = torch.from_numpy(generator.integers(256, size=(700, 384), dtype=np.uint8))
     floats = {name: random_tensor((700, 384), dtype, generator) for name, dtype in dtypes.items()}
     return floats | {"codes": codes, "nibbles": codes & 15}
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int32, torch.int64])
+def test_transposing_any_remainder(dtype):
+    """Vector code has a path for each number of rows and columns that is left over."""
+    numbers, temporaries = random_tensor((100 * 140,), dtype, np.random.default_rng(0)), Temporaries()
+    for rows, columns in product(range(16, 100), range(64, 140)):
+        matrix, out = numbers[: rows * columns].view(rows, columns).T, torch.empty(columns, rows, dtype=dtype)
+        store(matrix, out, temporaries)
+        assert np.array_equal(out.numpy(), matrix.numpy()), (rows, columns)
+
+
+def test_transposing_without_vector_code(tensors, monkeypatch):
+    monkeypatch.setattr("regiontensor.plan.storing.transposer", lambda itemsize: None)
+    assert_matches_eager(lambda tensors: {"out": tensors["half"].T}, tensors)
 
 
 @pytest.mark.parametrize("options", [{}, {"threads": 3, "buffer_size": 600_000}], ids=["default", "small buffers"])

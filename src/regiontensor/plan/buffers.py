@@ -1,9 +1,21 @@
 """Memory that a thread reuses, since its first touch costs more than a copy."""
 
+import threading
+from collections.abc import Hashable
+from functools import lru_cache, partial
+from math import prod
+
 import torch
 
 from regiontensor.plan.destinations import writable_bytes
+from regiontensor.regions.layout import Shape, in_order
 from regiontensor.storage.system import advise_huge_pages
+
+RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+"""For each size, a dtype that every copying kernel accepts and leaves bit for bit."""
+
+Geometry = tuple[Shape, Shape]
+"""A shape and its strides."""
 
 
 class Buffer:
@@ -11,10 +23,41 @@ class Buffer:
         self.size, self.pinned = -(-size // 64) * 64, pinned
         self.tensor = torch.empty(self.size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
         self.bytes = writable_bytes(self.tensor)
-        self._views: dict[torch.dtype, torch.Tensor] = {}
+        # Tiles repeat their views. Each call of torch lets go of the interpreter lock, which threads then wait for.
+        self.view = lru_cache(64)(partial(_view, self.tensor))
         advise_huge_pages(self.tensor.data_ptr(), self.size)
 
-    def view(self, dtype: torch.dtype) -> torch.Tensor:
-        if dtype not in self._views:
-            self._views[dtype] = self.tensor.view(dtype)
-        return self._views[dtype]
+
+def _view(data: torch.Tensor, dtype: torch.dtype, shape: Shape, strides: Shape, offset: int = 0) -> torch.Tensor:
+    return data.view(dtype).as_strided(shape, strides, offset)
+
+
+class Temporaries(threading.local):
+    """Each thread's own buffers, by name. Unlike new tensors, they are in the cache already."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[Hashable, Buffer] = {}
+
+    def view(self, name: Hashable, dtype: torch.dtype, shape: Shape, strides: Shape) -> torch.Tensor:
+        """`strides` leave no holes."""
+        buffer, size = self._buffers.get(name), prod(shape) * dtype.itemsize
+        if buffer is None or buffer.size < size:
+            buffer = self._buffers[name] = Buffer(size)
+        return buffer.view(dtype, shape, strides)
+
+
+def geometry_for(*operands: torch.Tensor) -> Geometry:
+    """Of an elementwise result: without holes, and with its dimensions in the order of the largest operand."""
+    return _geometry_for(*[(operand.shape, operand.stride()) for operand in operands])
+
+
+@lru_cache(1024)
+def _geometry_for(*operands: Geometry) -> Geometry:
+    rank = max([len(shape) for shape, _ in operands])
+    shape = tuple(map(max, zip(*[(1,) * (rank - len(own)) + own for own, _ in operands])))
+    order = [*reversed(range(rank))]
+    for own, strides in operands:
+        if own == shape and all(strides):
+            order.sort(key=strides.__getitem__)
+            break
+    return shape, in_order(shape, torch.uint8, order).strides

@@ -8,10 +8,12 @@ from typing import NamedTuple
 import torch
 
 from regiontensor.algebra.nest import CACHE_SIZE, Nest
+from regiontensor.internals import empty_on_cpu
 from regiontensor.regions.layout import Layout, footprint, is_writable, layout_of, reach, without_repeats
 from regiontensor.storage.output import OutputFile
 from regiontensor.storage.system import advise_huge_pages, back_with_huge_pages
 
+_CPU = torch.device("cpu")
 _WORTH_ADVICE = 64 << 10
 _WRITABLE = 0x200
 _memory_view: Callable[[int, int, int], memoryview]
@@ -30,7 +32,7 @@ class FileRange(NamedTuple):
 class Fresh(NamedTuple):
     """A new contiguous tensor."""
 
-    device: torch.device = torch.device("cpu")
+    device: torch.device = _CPU
 
 
 Destination = torch.Tensor | FileRange | Fresh
@@ -75,6 +77,13 @@ class Memory:
         """The storage of a CPU tensor. `numpy()` would pin the storage's size for good, which FSDP changes."""
         return _memory_view(self.address, self.room.end, _WRITABLE)
 
+    def elements(self, dtype: torch.dtype) -> torch.Tensor:
+        """A tensor of `dtype` with the same storage, to take views of."""
+        tensor = self.tensor
+        if dtype.itemsize == tensor.itemsize:
+            return tensor if dtype is tensor.dtype else tensor.view(dtype)
+        return torch.empty(0, dtype=dtype, device=self.device).set_(tensor.untyped_storage())
+
     def prepare(self) -> None:
         tensor, (layout, end, _, _, _) = self.given, self.room
         shape, strides, offset, dtype, _, _ = layout
@@ -85,6 +94,8 @@ class Memory:
                 raise RuntimeError("A destination has no memory behind it: its storage was freed or resized.")
         elif offset:
             tensor = torch.empty(end // dtype.itemsize, dtype=dtype, device=self.device).as_strided(*layout[:3])
+        elif self.device == _CPU:
+            tensor = empty_on_cpu(tuple(shape), strides, dtype)
         else:
             tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
         self.tensor, self.address = tensor, tensor.data_ptr() - offset * dtype.itemsize
@@ -112,7 +123,7 @@ def prepare(memories: Collection[Memory]) -> None:
 
 def allocated(layouts: Iterable[Layout]) -> list[torch.Tensor]:
     """New tensors on the CPU."""
-    memories = [Memory(layout, torch.device("cpu")) for layout in layouts]
+    memories = [Memory(layout, _CPU) for layout in layouts]
     prepare(memories)
     return [memory.release() for memory in memories]
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from regiontensor.internals import one_torch_thread, rest_torch_threads
-from regiontensor.plan.storing import Storer
+from regiontensor.plan.buffers import Temporaries
 from regiontensor.plan.tasks import Tile
 from regiontensor.plan.windows import DeviceRange
 from regiontensor.plan.worker import Job, Worker
@@ -29,7 +29,7 @@ class Pool(ExitStack):
         super().__init__()
         self._results, self._threads, self._buffer_size = results, threads, buffer_size
         self._workers: list[Worker] = []
-        self._storer = Storer()
+        self._temporaries = Temporaries()
         self._executor = self.enter_context(ThreadPoolExecutor(threads or _MOST_THREADS, "regiontensor"))
         reuse_temporaries()
 
@@ -48,7 +48,7 @@ class Pool(ExitStack):
         working = max([task.working for job in jobs for task in job.tasks])
         computing = min(core_count(), self._fitting(2 * working))
         threads = min(threads, len(jobs), self._fitting(scratch + staging, computing * working))
-        self._workers += [Worker(self._results, self._storer) for _ in range(threads - len(self._workers))]
+        self._workers += [Worker(self._results, self._temporaries) for _ in range(threads - len(self._workers))]
         del self._workers[max(threads, core_count()) :]
         remaining, lock, stopped = iter(jobs), threading.Lock(), threading.Event()
 

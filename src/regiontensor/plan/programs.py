@@ -1,35 +1,44 @@
 """Evaluating a block's expression on a tile."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from itertools import accumulate
+from itertools import count
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import torch
 
-from regiontensor.plan.storing import HALVES
+from regiontensor.plan.buffers import RAW, Temporaries, geometry_for
+from regiontensor.plan.tables import INDEX_BYTES, Table, tabulated
 from regiontensor.regions.expressions import Expression, Instruction, flatten
-from regiontensor.regions.operations import BoundOperator, Operation
+from regiontensor.regions.operations import BoundOperator, Operation, cast
 
-RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-"""For each size, a dtype that every copying kernel accepts and leaves bit for bit."""
-
-_SLOW = ("lookup", "ldexp")
-"""Operations that torch runs an element at a time, as it does all that reads a float of one byte."""
+_HALVES = {torch.float16, torch.bfloat16}
 
 _HOARDED = 12
 """A thread's allocator keeps about this many freed temporaries, as glibc cannot reuse an aligned block at once."""
 
-_TABLES: WeakValueDictionary[tuple[torch.dtype, bytes], torch.Tensor] = WeakValueDictionary()
-"""Converters build their constants anew for each tensor, and the equal tables that result share their memory."""
+Writer = Callable[..., torch.Tensor]
+"""Takes the thread's temporaries, the tensor to fill, and the operands."""
+
+
+class Step(NamedTuple):
+    operation: Operation
+    inputs: tuple[int, ...]
+    write: Writer | None
+    """None if the operation can only make its own result, or a view of an operand."""
+
+    buffer: int
+    """Which of the thread's temporaries is written."""
+
+    in_place: bool
+    """Whether the destination may be written instead."""
+
+    releases: tuple[int, ...]
+    """The registers that it is the last to use."""
 
 
 class Program(NamedTuple):
-    instructions: tuple[Instruction, ...]
-    releases: tuple[tuple[int, ...], ...]
-    """The registers that each instruction is the last to use."""
-
+    steps: tuple[Step, ...]
     reads: tuple[torch.dtype, ...]
     """The dtypes to view the reads as."""
 
@@ -43,20 +52,20 @@ class Program(NamedTuple):
     working: int = 0
     """About how many bytes of temporaries a thread holds for each element of a tile."""
 
-    in_place: tuple[BoundOperator | None, ...] = ()
-    """For each instruction whose result the destination may hold, the function that writes it there."""
-
-    def run(self, reads: Sequence[torch.Tensor], destination: torch.Tensor) -> torch.Tensor:
+    def run(self, reads: Sequence[torch.Tensor], destination: torch.Tensor, temporaries: Temporaries) -> torch.Tensor:
         """The result, which may be `destination` itself."""
         registers: list[Any] = list(reads)
-        for (operation, inputs), released, in_place in zip(self.instructions, self.releases, self.in_place):
+        for operation, inputs, write, buffer, in_place, releases in self.steps:
             operands = [registers[register] for register in inputs]
-            if in_place and _line_up(operands, destination):
-                in_place(*operands, destination)
-                registers.append(destination)
-            else:
+            # A lone element may be taken as 0-d, and then torch would resize `out`, or see a partial overlap.
+            if write is None or (type(operation.function) is BoundOperator and max(map(torch.numel, operands)) == 1):
                 registers.append(operation.function(*operands))
-            for register in released:
+            else:
+                geometry = geometry_for(*operands)
+                fits = in_place and geometry == (destination.shape, destination.stride())
+                out = destination if fits else temporaries.view(buffer, operation.dtype, *geometry)
+                registers.append(write(temporaries, out, *operands))
+            for register in releases:
                 registers[register] = None
         result: torch.Tensor = registers[-1]
         return result
@@ -73,104 +82,56 @@ def program(
     """A table of results may have up to `key_bytes` of the reads that are `moving` as its key."""
     instructions = flatten(expression, len(reads))
     if all(instruction.operation.name == "view" for instruction in instructions):
-        return Program((), (), (RAW[dtype.itemsize],), RAW[dtype.itemsize], True, dtype.itemsize)
-    itemsize = max([instruction.operation.dtype.itemsize for instruction in instructions])
+        return Program((), (RAW[dtype.itemsize],), RAW[dtype.itemsize], True, dtype.itemsize)
     if key_bytes:
-        tabulated = _tabulated(instructions, reads, key_bytes, moving)
-        instructions, itemsize = tabulated, itemsize if tabulated == instructions else max(itemsize, 4)
+        instructions = tabulated(instructions, reads, key_bytes, moving)
+    dtypes = [*reads, *[operation.dtype for operation, _ in instructions]]
+    looks_up = any(operation.name == "table" for operation, _ in instructions)
+    itemsize = max([own.itemsize for own in dtypes[len(reads) :]] + [4 * looks_up])
     if instructions[-1].operation.name == "to":
-        instructions = instructions[:-1]
-    last_use = {register: index for index, instruction in enumerate(instructions) for register in instruction.inputs}
-    releases = [
-        tuple({register for register in instruction.inputs if last_use[register] == index})
-        for index, instruction in enumerate(instructions)
-    ]
-    alive = accumulate(1 - sum(register >= len(reads) for register in released) for released in releases)
-    working = (_HOARDED + max(alive)) * itemsize if instructions else 4 * ({*reads, dtype} == HALVES)
-    in_place = _in_place(instructions, len(reads), last_use, dtype)
-    return Program(instructions, tuple(releases), reads, dtype, False, itemsize, working, in_place)
+        *earlier, (_, inputs) = instructions
+        if {dtypes[inputs[0]], dtype} == _HALVES:  # the direct cast's two roundings, but in vector code
+            earlier.append(Instruction(cast(torch.float32), inputs))
+        instructions = tuple(earlier)
+    steps = _steps(instructions, len(reads), dtype)
+    buffers = len({step.buffer for step in steps if step.write})
+    if not all(step.write or step.operation.name in ("view", "constant") for step in steps):
+        buffers = _HOARDED + len({step.buffer for step in steps})
+    widest = max([step.operation.dtype.itemsize for step in steps], default=0)
+    return Program(steps, reads, dtype, False, itemsize, buffers * widest + INDEX_BYTES * looks_up)
 
 
-def _in_place(
-    instructions: Sequence[Instruction], first: int, last_use: dict[int, int], dtype: torch.dtype
-) -> tuple[BoundOperator | None, ...]:
-    """The last instructions can all write to the destination, as long as each result serves only the next."""
-    functions: list[BoundOperator | None] = [None] * len(instructions)
-    for index in reversed(range(len(instructions))):
-        operation, inputs = instructions[index]
-        only_next = last_use.get(first + index, index) <= index + 1
-        if only_next and operation.dtype == dtype and isinstance(operation.function, BoundOperator):
-            functions[index] = operation.function.with_out(len(inputs))
-        if not functions[index]:
-            break
-    return tuple(functions)
+def _steps(instructions: Sequence[Instruction], first: int, dtype: torch.dtype) -> tuple[Step, ...]:
+    """`first` is the register of the first result."""
+    writers = [_writer(operation, len(inputs)) for operation, inputs in instructions]
+    last_use = {register: index for index, (_, inputs) in enumerate(instructions) for register in inputs}
+    # A result that was not written to a buffer may be a view of an operand, whose buffer then stays taken.
+    held_until = {**last_use, first + len(instructions) - 1: len(instructions)}
+    in_place = len(instructions)
+    for index, (operation, inputs) in reversed(list(enumerate(instructions))):
+        for register in inputs if writers[index] is None else ():
+            held_until[register] = max(held_until[register], held_until[first + index])
+        # The last results can all be in the destination, as long as each serves only the next.
+        if in_place == index + 1 and writers[index] and operation.dtype == dtype:
+            in_place -= last_use.get(first + index, index) <= index + 1
+    steps, taken = [], dict[int, int]()
+    for index, ((operation, inputs), write) in enumerate(zip(instructions, writers)):
+        buffer = next(buffer for buffer in count() if taken.get(buffer, -1) < index)
+        taken[buffer] = held_until[first + index]
+        releases = tuple({register for register in inputs if last_use[register] == index})
+        steps.append(Step(operation, inputs, write, buffer, index >= in_place, releases))
+    return tuple(steps)
 
 
-def _line_up(operands: Sequence[torch.Tensor], destination: torch.Tensor) -> bool:
-    """Whether the result would have the shape of `destination`, and the kernel could run along the rows of all."""
-    if destination.numel() == 1:
-        return False  # an operand may then be taken as 0-d, and torch would see a partial overlap
-    along_rows = all(tensor.stride(-1) <= 1 for tensor in (*operands, destination) if tensor.ndim)
-    return along_rows and any(tensor.shape == destination.shape for tensor in operands)
+def _writer(operation: Operation, operands: int) -> Writer | None:
+    function = operation.function
+    if isinstance(function, Table):
+        return function
+    if operation.name == "to":
+        return lambda temporaries, out, operand: out.copy_(operand)
+    with_out = function.with_out(operands) if isinstance(function, BoundOperator) else None
+    return with_out and partial(_with_out, with_out)
 
 
-def _tabulated(
-    instructions: tuple[Instruction, ...], reads: tuple[torch.dtype, ...], key_bytes: int, moving: tuple[bool, ...]
-) -> tuple[Instruction, ...]:
-    """The same results, with slow work on one or two bytes done once for each of their values, and looked up."""
-    keys = [frozenset([read]) for read in range(len(reads))]
-    eligible = {
-        read for read, dtype in enumerate(reads) if moving[read] and dtype.itemsize == 1 and dtype != torch.bool
-    }
-    slow = [dtype.is_floating_point and dtype.itemsize == 1 for dtype in reads]
-    for operation, inputs in instructions:
-        keys.append(frozenset().union(*[keys[register] for register in inputs]))
-        slow.append(operation.name in _SLOW or any(slow[register] for register in inputs))
-    replaced = list(instructions)
-    needed = {len(keys) - 1}
-    for register in reversed(range(len(reads), len(keys))):
-        index, key = register - len(reads), sorted(keys[register])
-        if register in needed and slow[register] and 0 < len(key) <= key_bytes and eligible.issuperset(key):
-            table = _table(_only_needed(instructions[: index + 1], len(reads)), reads, key)
-            if table is not None:
-                replaced[index] = Instruction(Operation("table", partial(_look_up, table), table.dtype), tuple(key))
-        if register in needed:
-            needed.update(replaced[index].inputs)
-    return _only_needed(replaced, len(reads))
-
-
-def _only_needed(instructions: Sequence[Instruction], read_count: int) -> tuple[Instruction, ...]:
-    """Those that the last one depends on."""
-    needed = {*range(read_count), read_count + len(instructions) - 1}
-    for index in reversed(range(len(instructions))):
-        if read_count + index in needed:
-            needed.update(instructions[index].inputs)
-    renumbered = {old: new for new, old in enumerate(sorted(needed))}
-    return tuple(
-        Instruction(operation, tuple([renumbered[register] for register in inputs]))
-        for register, (operation, inputs) in enumerate(instructions, read_count)
-        if register in needed
-    )
-
-
-def _table(instructions: Sequence[Instruction], reads: Sequence[torch.dtype], key: list[int]) -> torch.Tensor | None:
-    """The result for each value of the bytes `key`. None if some value fails, such as an index that is too large."""
-    numbers = torch.arange(256 ** len(key), dtype=torch.int32, device="cpu")
-    registers: list[Any] = [None] * len(reads)
-    for place, read in enumerate(key):
-        registers[read] = (numbers >> 8 * place).to(torch.uint8).view(reads[read])
-    try:
-        for operation, inputs in instructions:
-            registers.append(operation.function(*[registers[register] for register in inputs]))
-    except (IndexError, RuntimeError):
-        return None
-    table: torch.Tensor = registers[-1].contiguous()
-    return _TABLES.setdefault((table.dtype, table.view(torch.uint8).numpy().tobytes()), table)
-
-
-def _look_up(table: torch.Tensor, low: torch.Tensor, high: torch.Tensor | None = None) -> torch.Tensor:
-    index = low.view(torch.uint8).int()
-    if high is not None:
-        index = torch.add(index, high.view(torch.uint8).int(), alpha=256)
-    found = table.view(RAW[table.itemsize]).index_select(0, index.as_strided((index.numel(),), (1,)))
-    return found.view(table.dtype).as_strided(index.shape, index.stride())
+def _with_out(function: BoundOperator, temporaries: Temporaries, out: torch.Tensor, *operands: torch.Tensor) -> Any:
+    return function(*operands, out)

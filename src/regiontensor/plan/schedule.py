@@ -11,7 +11,7 @@ from regiontensor.algebra.nest import Nest, count
 from regiontensor.errors import UnsupportedRegionOp
 from regiontensor.plan.destinations import Destination, FileRange, Fresh, Memory, room_of
 from regiontensor.plan.locate import Locator
-from regiontensor.plan.tasks import TILE, Piece, tasks
+from regiontensor.plan.tasks import RUN, TILE, Piece, tasks
 from regiontensor.plan.windows import Window, windows
 from regiontensor.plan.worker import Job
 from regiontensor.regions.blocks import Block, Contents
@@ -19,9 +19,11 @@ from regiontensor.regions.deferred import Call, calls_of, in_dependency_order
 from regiontensor.regions.layout import layout_of, reach, row_major
 from regiontensor.regions.sources import Source
 from regiontensor.regions.values import Value
+from regiontensor.storage.system import core_count
 
 Output = tuple[str, Value, Destination]
 _CPU = torch.device("cpu")
+_JOBS_PER_CORE = 8
 
 
 @dataclass(slots=True)
@@ -105,7 +107,18 @@ class Schedule:
         self.stages.append(Stage(self._jobs(pieces), call.needs, call, memories))
 
     def _jobs(self, pieces: list[Piece]) -> list[Job]:
-        return [Job([task], task.nbytes) for task in tasks(pieces, self._tile_size)]
+        """Neighbouring tasks share a job: it opens their file once, and two threads do not both zero a new page."""
+        found = tasks(pieces, self._tile_size)
+        limit = min(RUN, sum([task.nbytes for task in found]) // (_JOBS_PER_CORE * core_count()))
+        jobs: list[Job] = []
+        for task in found:
+            waits = any(transfer.file.remote for transfer in task.transfers[:1])
+            if jobs and not waits and jobs[-1].nbytes + task.nbytes <= limit:
+                jobs[-1].tasks.append(task)
+                jobs[-1] = Job(jobs[-1].tasks, jobs[-1].nbytes + task.nbytes)
+            else:
+                jobs.append(Job([task], task.nbytes))
+        return jobs
 
     def _checked(self, name: str, blocks: list[Block], target: Nest | None) -> list[Block]:
         """The located blocks, once it is certain that they write each address of `target` exactly once."""

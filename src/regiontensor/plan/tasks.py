@@ -15,6 +15,7 @@ from regiontensor.algebra.nest import Nest, count
 from regiontensor.plan.destinations import Memory
 from regiontensor.plan.programs import Program, program
 from regiontensor.plan.tiles import Input, Tiling, tiles, tiling_of, transposes
+from regiontensor.plan.weaving import woven
 from regiontensor.regions.blocks import Block
 from regiontensor.regions.sources import Extent, Source
 from regiontensor.storage.file import File, Positions
@@ -122,7 +123,7 @@ def tasks(pieces: Iterable[Piece], tile_size: int) -> list[Task]:
     runs: list[_Run] = []
     others: list[tuple[Memory | None, torch.dtype, Block]] = []
     for memory, dtype, blocks in pieces:
-        itemsize = dtype.itemsize
+        itemsize, left = dtype.itemsize, []
         for block in blocks:
             nest, sources, expression = block
             if len(sources) == 1 and type(extent := sources[0].origin) is Extent and (length := _run_length(nest)):
@@ -131,7 +132,9 @@ def tasks(pieces: Iterable[Piece], tile_size: int) -> list[Task]:
                     position += address * itemsize
                     runs.append((id(file), position, length * itemsize, file, memory, start * itemsize, dtype, block))
                     continue
-            others.append((memory, dtype, block))
+            left.append(block)
+        if left:
+            others += [(memory, own, block) for own, part in woven(left, dtype) for block in part]
     runs.sort(key=_BY_PLACE)
     # Bytes that several outputs share are read once, through the scratch buffer.
     shared = {

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from itertools import groupby
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -12,18 +10,17 @@ import torch
 from regiontensor.algebra.compress import expand
 from regiontensor.algebra.nest import strided
 from regiontensor.algebra.split import clip
-from regiontensor.plan.buffers import Buffer
+from regiontensor.plan.buffers import RAW, Buffer, Temporaries
 from regiontensor.plan.destinations import FileRange, Memory
-from regiontensor.plan.programs import RAW
-from regiontensor.plan.storing import Storer
+from regiontensor.plan.storing import store
 from regiontensor.plan.tasks import SCRATCH, Spread, Task, Tile, Transfer
 from regiontensor.plan.windows import DeviceRange
 from regiontensor.regions.deferred import Call, Result
 from regiontensor.regions.layout import row_major
+from regiontensor.storage.file import File, Reader
 from regiontensor.storage.system import PAGE
 
 _WORTH_SENDING = 64 << 10
-_FILE = attrgetter("file")
 
 
 class Job(NamedTuple):
@@ -34,9 +31,21 @@ class Job(NamedTuple):
     destination: FileRange | DeviceRange | None = None
 
 
+class _OpenFile(ExitStack):
+    """The file that was last read stays open."""
+
+    _file: File | None = None
+
+    def reader(self, file: File) -> Reader:
+        if file is not self._file:
+            self.close()
+            self._file, self._reader = file, self.enter_context(file.open())
+        return self._reader
+
+
 class Worker:
-    def __init__(self, results: Mapping[Call, list[torch.Tensor]], storer: Storer) -> None:
-        self._results, self._storer = results, storer
+    def __init__(self, results: Mapping[Call, list[torch.Tensor]], temporaries: Temporaries) -> None:
+        self._results, self._temporaries = results, temporaries
         self._scratch = self._staging = Buffer(0)
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
@@ -51,12 +60,13 @@ class Worker:
         destination = job.destination
         if isinstance(destination, FileRange) and self._send(job, destination):
             return
-        for task in job.tasks:
-            self._read(task.transfers)
-            if task.spread:
-                self._spread(task.spread)
-            if task.tiles:
-                compute(self, task.tiles)
+        with _OpenFile() as opened:
+            for task in job.tasks:
+                self._read(task.transfers, opened)
+                if task.spread:
+                    self._spread(task.spread)
+                if task.tiles:
+                    compute(self, task.tiles)
         if isinstance(destination, FileRange):
             with destination.output.open() as writer:
                 writer.write(destination.position, self._staging.bytes[: job.nbytes])
@@ -67,27 +77,25 @@ class Worker:
         for tile in tiles:
             self._compute(tile)
 
-    def _read(self, transfers: list[Transfer]) -> None:
+    def _read(self, transfers: list[Transfer], opened: _OpenFile) -> None:
         current: object = self
         whole = memoryview(b"")
         held = []  # the bytes do not keep their tensor alive, and an interrupted plan lets go of it
-        for file, group in groupby(transfers, _FILE):
-            with file.open() as reader:
-                for _, position, length, repeats, targets in group:
-                    buffers = []
-                    for memory, offset, size in targets:
-                        if memory is not current:
-                            current = memory
-                            if isinstance(memory, Memory):
-                                held.append(memory.tensor)
-                                whole = memory.bytes
-                            else:
-                                whole = (self._scratch if memory is SCRATCH else self._staging).bytes
-                        buffers.append(whole[offset : offset + size])
-                    if repeats:
-                        reader.gather(expand(position, repeats), length, buffers[0])
+        for file, position, length, repeats, targets in transfers:
+            buffers = []
+            for memory, offset, size in targets:
+                if memory is not current:
+                    current = memory
+                    if isinstance(memory, Memory):
+                        held.append(memory.tensor)
+                        whole = memory.bytes
                     else:
-                        reader.read(position, buffers)
+                        whole = (self._scratch if memory is SCRATCH else self._staging).bytes
+                buffers.append(whole[offset : offset + size])
+            if repeats:
+                opened.reader(file).gather(expand(position, repeats), length, buffers[0])
+            else:
+                opened.reader(file).read(position, buffers)
 
     def _spread(self, spread: Spread) -> None:
         memory, start, length, places = spread
@@ -100,19 +108,20 @@ class Worker:
         reads = []
         for (source, address), access, dtype in zip(inputs, tiling.accesses, program.reads):
             if source is None:
-                base = self._scratch.view(dtype)
+                read = self._scratch.view(dtype, access.shape, access.strides, address)
             else:
                 origin = source.origin
                 flat = self._results[origin.call][origin.index] if isinstance(origin, Result) else origin
                 assert isinstance(flat, torch.Tensor)
-                base, address = _as(flat, dtype), address + int(flat.storage_offset())
-            read = base.as_strided(access.shape, access.strides, address)
-            read = read if read.is_cpu else read.cpu()
+                read = _as(flat, dtype).as_strided(access.shape, access.strides, address + int(flat.storage_offset()))
+                read = read if read.is_cpu else read.cpu()
             reads.append(read.view(RAW[dtype.itemsize]).flip(access.flips).view(dtype) if access.flips else read)
-        base = self._staging.view(program.dtype) if memory is None else _as(memory.tensor, program.dtype)
-        destination = base.as_strided(tiling.shape, tiling.strides, start)
-        if (result := program.run(reads, destination)) is not destination:
-            self._storer.store(result, destination)
+        if memory is None:
+            destination = self._staging.view(program.dtype, tiling.shape, tiling.strides, start)
+        else:
+            destination = memory.elements(program.dtype).as_strided(tiling.shape, tiling.strides, start)
+        if (result := program.run(reads, destination, self._temporaries)) is not destination:
+            store(result, destination, self._temporaries)
 
     def _send(self, job: Job, destination: FileRange) -> bool:
         """Have the kernel copy the window, if it is a few long runs whose pages line up with the destination's.
@@ -140,7 +149,7 @@ class Worker:
         """Copy the window to its device. The other threads read meanwhile, which is what overlaps the two."""
         tensor, layout, start = destination.memory.tensor, destination.memory.room.layout, destination.start
         dtype = layout.dtype if layout.conjugate or layout.negative else RAW[layout.dtype.itemsize]
-        base, staged = _as(tensor, dtype), self._staging.view(dtype)
+        base, staged = _as(tensor, dtype), self._staging.tensor.view(dtype)
         nest = strided(layout.shape, (-start, row_major(layout.shape, dtype).strides), (layout.offset, layout.strides))
         with self._own_stream(tensor.device) if tensor.is_cuda else nullcontext():
             for starts, loops in clip(nest, 0, 0, nbytes // dtype.itemsize)[0]:
