@@ -6,6 +6,7 @@ import pickle
 import random
 import tempfile
 import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -252,6 +253,17 @@ def test_a_meta_entry_and_a_leaf_with_no_path_are_refused():
         dcp_load({"a": torch.empty(2, device="meta")}, {"a": torch.ones(2)}, rt.RemapStorageReader())
     with pytest.raises(dcp.CheckpointException, match="give RemapStorageReader the path"):
         dcp_load({"a": torch.empty(2)}, {"a": leaf("a", 2)}, rt.RemapStorageReader())
+
+
+@pytest.mark.parametrize("written", [True, False])
+def test_a_strided_destination_is_filled_whole_or_not_at_all(written):
+    stored, memory = numbered(2, 3, start=1), torch.zeros(3, 4)
+    rows = leaf("w", 2, 3, dtype=stored.dtype)
+    last = rows[:1] if written else rows.new_empty(1, 3)
+    with nullcontext() if written else pytest.raises(dcp.CheckpointException, match="never written"):
+        dcp_load({"w": memory[:, ::2].t()}, {"w": torch.cat([rows[1:], last])}, MemoryReader({"w": stored}))
+    assert torch.equal(memory[:, ::2].t(), stored.flip(0).float() * written)
+    assert not memory[:, 1::2].any()
 
 
 def test_an_expanded_destination_is_refused():

@@ -67,6 +67,7 @@ def _own_columns(nest: Nest, wanted: Sequence[Wanted]) -> int:
     return len(nest.starts) - sum([len(shape) for _, shape, _ in wanted])
 
 
+@lru_cache(CACHE_SIZE)
 def plain_strides(cut: Cut) -> Shape | None:
     """The strides that make column 0 a view of the cut's one box, if each loop walks along one side of that."""
     (box,) = cut.boxes

@@ -8,12 +8,12 @@ import torch
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
-from regiontensor.algebra.nest import count
+from regiontensor.algebra.cover import covers
 from regiontensor.dcp.leaves import ReaderChunk, in_metadata
 from regiontensor.dcp.requests import Request, Requests
 from regiontensor.errors import CheckpointError
 from regiontensor.internals import without_overrides
-from regiontensor.plan.destinations import Fresh, Memory, writable_bytes
+from regiontensor.plan.destinations import Fresh, Memory, Room, writable_bytes
 from regiontensor.plan.plan import BUFFER_SIZE, Plan
 from regiontensor.plan.schedule import Output
 from regiontensor.regions.blocks import Block
@@ -65,9 +65,10 @@ class Delivery:
             blocks = value.blocks_at(tensor.stride(), int(tensor.storage_offset()))
             sources = sources_of(blocks)
             if any(source.origin is None for source in sources):
-                Memory(layout_of(tensor), tensor.device, tensor).prepare()
+                memory = Memory(layout_of(tensor), tensor.device, tensor)
+                memory.prepare()
                 placed.append((name, blocks, tensor.detach()))
-                if not _is_one_block(blocks, tensor):
+                if not _plainly_fill(blocks, memory.room):
                     doubtful.append(output)
             else:
                 own.append(output)
@@ -168,10 +169,11 @@ def sources_of(blocks: Sequence[Block]) -> list[Source]:
     return [source for block in all_blocks(blocks) for source in block.sources]
 
 
-def _is_one_block(blocks: list[Block], tensor: torch.Tensor) -> bool:
-    """Whether one block fills all of it, with no deferred call. Most tensors are so, and need no further check."""
-    fills = len(blocks) == 1 and count(blocks[0].nest) == tensor.numel() and tensor.is_contiguous()
-    return fills and not calls_of(blocks)
+def _plainly_fill(blocks: list[Block], room: Room) -> bool:
+    """Whether they write each element once, with no deferred call. Most do, and need no further check."""
+    if room.expanded or not room.addressable or not room.footprint or calls_of(blocks):
+        return False
+    return covers([block.nest for block in blocks], room.footprint)
 
 
 def _slices(metadata: Metadata) -> bool:

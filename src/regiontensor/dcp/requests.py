@@ -179,8 +179,8 @@ class Requests:
     def _block(self, part: _Part) -> Block:
         requests = [part.requests[index] for index in range(len(part.wanted))]
         sources = [
-            replace(source, origin=Result(self._calls[source.origin.call][0], source.origin.index))
-            if isinstance(source.origin, Result)
+            Source(source.name, source.shape, source.dtype, Result(self._calls[origin.call][0], origin.index))
+            if isinstance(origin := source.origin, Result)
             else source
             for source in part.block.sources
         ]
