@@ -191,6 +191,15 @@ def test_compose(nest, block):
     assert same(compose(nest, 1, block), [(a, reads[b]) for a, b in points(nest) if b in reads])
 
 
+@given(blocks(), st.integers(1, 40), NUMBERS, blocks(), st.integers(-2, 90), st.randoms())
+def test_join_with_a_nest_of_runs(outer, length, step, block, start, chance):
+    """Its runs may hold the whole block, or end inside it."""
+    loops = [Loop(own, (steps[0] * length, steps[1])) for own, steps in outer.loops] + [Loop(length, (1, step))]
+    nest = Nest((block.starts[0] - start, outer.starts[1]), tuple(chance.sample(loops, len(loops))))
+    reads = dict(points(block))
+    assert same(join(nest, 0, block), [(a, b, reads[a]) for a, b in points(nest) if a in reads])
+
+
 @given(NESTS, blocks())
 def test_subtract(nest, block):
     taken = dict(points(block))
@@ -216,6 +225,13 @@ def test_compress(nests):
     compressed = compress(np.array(addresses), PIECE_LIMIT)
     assert same(compressed, enumerate(addresses))
     assert len(nests) > 1 or len(compressed) == 1
+
+
+def test_compress_refuses_a_long_shuffle_but_not_a_long_pattern():
+    with pytest.raises(TooFragmented):
+        compress(np.random.default_rng(0).permutation(1000), 4)
+    for addresses in np.arange(1000).reshape(-1, 2)[:, ::-1].ravel(), np.array([7, 2, 9, *range(1000)]):
+        assert same(compress(addresses, 4), enumerate(addresses))
 
 
 def test_check_size():

@@ -1,6 +1,7 @@
 """Between nests and explicit lists of addresses."""
 
 from collections.abc import Iterable
+from math import gcd
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,17 +22,13 @@ def expand(start: int, loops: Iterable[tuple[int, int]]) -> Addresses:
 
 def compress(addresses: Addresses, limit: int) -> list[Nest]:
     """At most `limit` nests whose points are `(i, addresses[i])`, for each `i`."""
+    # A shuffle shows in its first few addresses.
+    if len(head := addresses[: 4 * limit]) < len(addresses) and _period(head) == 1:
+        check_size(int(np.count_nonzero(np.diff(head, 2))) // 2, limit)
     inner: tuple[Loop, ...] = ()
     unit = 1
-    while len(addresses) > 1:
-        steps = np.diff(addresses)
-        changes = np.flatnonzero(steps != steps[0])
-        length = int(changes[0]) + 1 if len(changes) else len(addresses)
-        # A pattern repeats if every change of step falls between two runs of the first one's length.
-        length = int(np.gcd.reduce(changes + 1, initial=np.gcd(length, len(addresses))))
-        if length == 1:
-            break
-        inner = (Loop(length, (unit, int(steps[0]))), *inner)
+    while len(addresses) > 1 and (length := gcd(_period(addresses), len(addresses))) > 1:
+        inner = (Loop(length, (unit, int(addresses[1] - addresses[0]))), *inner)
         addresses, unit = addresses[::length], unit * length
 
     steps = np.diff(addresses)
@@ -48,3 +45,9 @@ def compress(addresses: Addresses, limit: int) -> list[Nest]:
         nests.append(Nest((first * unit, int(addresses[first])), inner))
     check_size(len(nests), limit)
     return nests
+
+
+def _period(addresses: Addresses) -> int:
+    """The longest runs that have every change of step between two of them, or 0 if the step never changes."""
+    steps = np.diff(addresses)
+    return int(np.gcd.reduce(np.flatnonzero(steps != steps[0]) + 1))

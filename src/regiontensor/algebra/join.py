@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from regiontensor.algebra.nest import CACHE_SIZE, Loop, Nest, advance, coalesce, select
+from regiontensor.algebra.nest import CACHE_SIZE, Loop, Nest, advance, coalesce, is_ordered, select, span
 from regiontensor.algebra.split import check_size, clip, divide
 
 
@@ -12,7 +12,7 @@ def join(nest: Nest, column: int, block: Nest) -> tuple[Nest, ...]:
 
     They keep their columns, and gain the other columns that `block` has at that address.
     """
-    return tuple([coalesce(hit) for hit in _match(nest, column, block)[0]])
+    return tuple([coalesce(hit) for hit in _hits(nest, column, block)])
 
 
 @lru_cache(CACHE_SIZE)
@@ -20,7 +20,7 @@ def compose(nest: Nest, column: int, block: Nest) -> tuple[Nest, ...]:
     """`join`, with the other columns of `block` in the place of `column`."""
     width = len(nest.starts)
     columns = [*range(column), *range(width, width + len(block.starts) - 1), *range(column + 1, width)]
-    return tuple([coalesce(select(hit, columns)) for hit in _match(nest, column, block)[0]])
+    return tuple([coalesce(select(hit, columns)) for hit in _hits(nest, column, block)])
 
 
 @lru_cache(CACHE_SIZE)
@@ -30,6 +30,36 @@ def subtract(nest: Nest, block: Nest) -> tuple[Nest, ...]:
     if not hits:
         return (nest,)
     return tuple([coalesce(select(miss, range(len(nest.starts)))) for miss in misses])
+
+
+def _hits(nest: Nest, column: int, block: Nest) -> list[Nest]:
+    whole = _within_run(nest, column, block)
+    return [whole] if whole else _match(nest, column, block)[0]
+
+
+def _within_run(nest: Nest, column: int, block: Nest) -> Nest | None:
+    """All of `block`, if `column` passes over it once and in one run. Joining what was joined before moves it so."""
+    if not (loops := _rising_runs(nest, column)):
+        return None
+    *outer, (length, steps) = loops
+    starts, rest = nest.starts, block.starts[0] - nest.starts[column]
+    for repeats, stride in outer:
+        index, rest = divmod(rest, stride[column])
+        if not 0 <= index < repeats:
+            return None
+        starts = advance(starts, stride, index)
+    if not 0 <= rest <= length - len(span(block, 0)):
+        return None
+    moved = [Loop(own, (*[step * along[0] for step in steps], *along[1:])) for own, along in block.loops]
+    return Nest(advance(starts, steps, rest) + block.starts[1:], tuple(moved))
+
+
+@lru_cache(CACHE_SIZE)
+def _rising_runs(nest: Nest, column: int) -> tuple[Loop, ...]:
+    """The loops in an order in which `column` rises, with an innermost step of 1. Empty if there is no such order."""
+    loops = tuple(sorted(nest.loops, key=lambda loop: -loop.steps[column]))
+    rises = loops and loops[-1].steps[column] == 1 and is_ordered(select(Nest(nest.starts, loops), [column]))
+    return loops if rises else ()
 
 
 def _match(nest: Nest, column: int, block: Nest) -> tuple[list[Nest], list[Nest]]:

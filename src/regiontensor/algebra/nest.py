@@ -8,6 +8,9 @@ from typing import NamedTuple
 CACHE_SIZE = 1 << 14
 """Addresses are relative to a tensor, so layers and experts repeat the same nests, and results are worth keeping."""
 
+from_fields = tuple.__new__
+"""`from_fields(kind, fields)` is twice as fast as calling a named tuple, which counts where each tensor takes one."""
+
 
 class Loop(NamedTuple):
     length: int
