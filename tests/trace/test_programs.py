@@ -16,7 +16,7 @@ from trace_templates import BLOCKS, DEFERRED, EVERYTHING, QUESTIONS, READ_AT_ONC
 
 import regiontensor as rt
 from regiontensor.internals import operator_path
-from regiontensor.trace import elementwise, factories
+from regiontensor.trace import elementwise, factories, replay
 from regiontensor.trace.tensor import FUNCTION_RULES, OPERATOR_RULES
 
 EXAMPLES = int(os.environ.get("REGIONTENSOR_EXAMPLES", 1500))
@@ -80,6 +80,7 @@ def test_every_rule_has_a_template_that_reaches_it(stored, monkeypatch):
 
     monkeypatch.setattr(rt.RegionTensor, "_dispatch", recording(rt.RegionTensor._dispatch))
     monkeypatch.setattr(factories, "compose", recording(factories.compose))
+    monkeypatch.setattr(replay, "_OUTCOMES", {})
     functions = collections.defaultdict(set)
     for function, own in FUNCTION_RULES.copy().items():
         functions[own].add(function)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
+from regiontensor.algebra.nest import from_fields
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.dtypes import BITS, DTYPES
 from regiontensor.formats.validation import HEADER_LIMIT, check_unique_keys, checked_shape, damaged, parsing
@@ -31,7 +32,7 @@ class _Entry(msgspec.Struct, gc=False):
 
 _QUOTES_PER_ENTRY = 10
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_decode_entries = msgspec.json.Decoder(list[_Entry]).decode
+_decode_entry = msgspec.json.Decoder(_Entry).decode
 _decode_metadata = msgspec.json.Decoder(dict[str, object] | None).decode
 
 
@@ -55,7 +56,7 @@ def read_safetensors(file: File, start: bytearray, position: int = 0) -> Header:
         if "__metadata__" in members:
             raw = bytes(members.pop("__metadata__"))
             quotes, metadata = 2 + raw.count(b'"'), _decode_metadata(raw)
-        entries = _decode_entries(b"[%b]" % b",".join(members.values()))
+        entries = list(map(_decode_entry, members.values()))
         check_unique_keys(text, quotes + _QUOTES_PER_ENTRY * len(entries))
         return Header(_sources(file, base, list(members), entries), (metadata or {}).get("DCP_SHARDING_INFO"))
 
@@ -63,7 +64,6 @@ def read_safetensors(file: File, start: bytearray, position: int = 0) -> Header:
 def _sources(file: File, base: int, names: list[str], entries: list[_Entry]) -> dict[str, Source]:
     ranges = [entry.data_offsets for entry in entries]
     sources, end = {}, 0
-    new = tuple.__new__  # Twice as fast as calling a NamedTuple, and there can be 100,000 tensors.
     for index in sorted(range(len(ranges)), key=ranges.__getitem__):
         name, entry, (start, stop) = names[index], entries[index], ranges[index]
         if start != end:
@@ -71,7 +71,8 @@ def _sources(file: File, base: int, names: list[str], entries: list[_Entry]) -> 
         shape, dtype, size, problem = _interpret(entry.dtype, entry.shape)
         if stop - start != size and (size is not None or stop < start):
             raise ValueError(f"{name!r} has {stop - start} bytes, which disagrees with {entry.dtype} {entry.shape}")
-        origin = Unreadable(f"{name!r} in {file.name} {problem}") if problem else new(Extent, (file, base + start))
+        extent = from_fields(Extent, (file, base + start))
+        origin = Unreadable(f"{name!r} in {file.name} {problem}") if problem else extent
         sources[name] = Source(name, shape, dtype, origin)
         end = stop
     if base + end > file.size:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -37,16 +38,13 @@ def run(length: int, columns: int) -> Nest:
     return coalesce(Nest((0,) * columns, (Loop(length, (1,) * columns),)))
 
 
-class Contents:
+class Contents(msgspec.Struct, eq=False, gc=False):
     """The blocks of a storage at one moment. They never overlap, and an address in none of them was never written."""
 
-    __slots__ = ("_outlines", "blocks", "dtype", "size")
-
-    def __init__(self, blocks: list[Block], size: int, dtype: torch.dtype) -> None:
-        self.blocks = blocks
-        self.size = size
-        self.dtype = dtype
-        self._outlines: NDArray[np.int64] | None = None
+    blocks: list[Block]
+    size: int
+    dtype: torch.dtype
+    _outlines: NDArray[np.int64] | None = None
 
     def near(self, addresses: range) -> Sequence[Block]:
         """A part of the blocks that has all those with an address in the range."""

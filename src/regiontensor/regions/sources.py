@@ -1,9 +1,9 @@
 """The tensors that blocks read from, and the places where their values can be."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
+import msgspec
 import torch
 
 from regiontensor.regions.layout import Layout, Shape
@@ -44,9 +44,11 @@ class Derived:
     __slots__ = ()
 
 
-@dataclass(eq=False, slots=True)
-class Source:
-    """A tensor whose elements blocks address in row-major order."""
+class Source(msgspec.Struct, eq=False, gc=False):
+    """A tensor whose elements blocks address in row-major order.
+
+    Like contents and storages, it is part of no cycle, and there can be 100,000: so the collector is not told of it.
+    """
 
     name: str
     shape: Shape

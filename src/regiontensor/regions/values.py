@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from regiontensor.algebra.nest import CACHE_SIZE, Loop, Nest, coalesce, strided
+from regiontensor.algebra.nest import CACHE_SIZE, Loop, Nest, coalesce, from_fields, strided
 from regiontensor.algebra.split import TooFragmented
 from regiontensor.regions.blocks import Block, Contents, run, then
 from regiontensor.regions.deferred import Argument, Call, Result
@@ -45,7 +45,7 @@ class Value(NamedTuple):
     def blocks_at(self, strides: Shape, offset: int = 0) -> list[Block]:
         """The blocks that write the elements to the ordered view with these `strides` and `offset`."""
         view = transfer(self.layout, strides, offset)
-        return [] if view is None else self.read([view])
+        return [] if view is None else self.read((view,))
 
     def read(self, views: Sequence[Nest]) -> list[Block]:
         """The blocks that put, at column 0 of `views`, the element at the storage address in their column 1."""
@@ -130,7 +130,7 @@ def of_real(tensor: torch.Tensor, copy: bool) -> Value:
 
 def whole(source: Source) -> Contents:
     size = prod(source.shape)
-    return Contents([Block(run(size, 2), (source,))] if size else [], size, source.dtype)
+    return Contents([from_fields(Block, (run(size, 2), (source,), None))] if size else [], size, source.dtype)
 
 
 def is_named(source: Source) -> bool:

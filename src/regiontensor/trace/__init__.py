@@ -1,4 +1,4 @@
 """`RegionTensor`, and the rules that give each torch operation its blocks."""
 
 # Importing these registers the rules, which need the class and so cannot be imported by it.
-from regiontensor.trace import dispatch, python_level  # noqa: F401
+from regiontensor.trace import dispatch, python_level, replay  # noqa: F401

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import reduce
 from math import prod
 from typing import Any, NamedTuple
 
@@ -86,22 +87,28 @@ def _select(layout: Layout, given: Sequence[torch.Tensor | None]) -> _Selection 
     if dimension > len(layout.shape):
         raise IndexError(f"too many indices for tensor of dimension {len(layout.shape)}")
     try:
-        offsets = np.zeros(broadcast_shape([index.shape for index in indices.values()]), np.int64)
+        shape = broadcast_shape([index.shape for index in indices.values()])
     except RuntimeError as error:
         raise IndexError("shape mismatch: indexing tensors could not be broadcast together") from error
     # Eager checks an index only where it fetches an element, or where there are none to choose from.
-    checked = offsets.size and (0 not in layout.shape or any(layout.shape[dimension] == 0 for dimension in indices))
-    for dimension, index in indices.items() if checked else ():
-        size, array = layout.shape[dimension], index.numpy().astype(np.int64)
-        if (outside := array[(array < -size) | (array >= size)]).size:
-            raise IndexError(f"index {outside[0]} is out of bounds for dimension {dimension} with size {size}")
-        offsets += array % size * layout.strides[dimension]
+    if 0 not in shape and (0 not in layout.shape or any(layout.shape[dimension] == 0 for dimension in indices)):
+        offsets = np.asarray(reduce(np.add, [_offsets(layout, *indexed) for indexed in indices.items()]))
+    else:
+        offsets = np.zeros(shape, np.int64)
     kept = [dimension for dimension in range(len(layout.shape)) if dimension not in indices]
     rest = layout._replace(
         shape=tuple([layout.shape[d] for d in kept]), strides=tuple([layout.strides[d] for d in kept])
     )
     adjacent = max(indices) - min(indices) + 1 == len(indices)
     return _Selection(rest, min(indices) if adjacent else 0, offsets, indices)
+
+
+def _offsets(layout: Layout, dimension: int, index: torch.Tensor) -> Addresses:
+    size, array = layout.shape[dimension], index.numpy().astype(np.int64, copy=False)
+    if (least := array.min()) < -size or array.max() >= size:
+        outside = array[(array < -size) | (array >= size)]
+        raise IndexError(f"index {outside[0]} is out of bounds for dimension {dimension} with size {size}")
+    return (array % size if least < 0 else array) * layout.strides[dimension]
 
 
 def _gather(value: Value, selection: _Selection) -> Value:
@@ -122,11 +129,12 @@ def _gather(value: Value, selection: _Selection) -> Value:
 def _by_table(value: Value, selection: _Selection) -> Block | None:
     """One block for all rows, if each is the same block of stored tensors, moved along."""
     offsets, rest, position = selection.offsets.ravel(), selection.rest, selection.position
-    step = int(np.gcd.reduce(offsets - offsets.min()))
-    index = (offsets - offsets.min()) // step
+    least = int(offsets.min())
+    index = offsets - least
+    index //= (step := int(np.gcd.reduce(index)))
     strides = list(row_major(selection.around(rest.shape, offsets.shape), rest.dtype).strides)
     row_step = strides.pop(position)
-    row = strided(rest.shape, (0, strides), (rest.offset + int(offsets.min()), rest.strides))
+    row = strided(rest.shape, (0, strides), (rest.offset + least, rest.strides))
     # With a hole after each row, the loop over rows cannot merge with another.
     every_row = Loop(int(index.max()) + 1, (2 * len(span(row, 0)), step))
     blocks = value.read([coalesce(Nest(row.starts, (every_row, *row.loops)))])
@@ -187,7 +195,8 @@ def _index_select(operator: OpOverload, tensor: torch.Tensor, dimension: int, in
     dimension = wrapped(dimension, tensor.ndim)
     if not tensor.ndim or index.ndim > 1 or index.dtype not in _INTEGERS or (known := _known(index)) is None:
         return NotImplemented
-    if ((known < 0) | (known >= tensor.shape[dimension])).any():
+    # In torch, this would wake threads that then spin for milliseconds.
+    if known.numel() and not 0 <= known.numpy().min() <= known.numpy().max() < tensor.shape[dimension]:
         raise IndexError("index out of range in self")
     selection = _select(layout_of(tensor), [*[None] * dimension, known.reshape(-1)])
     assert selection is not None

@@ -3,49 +3,50 @@
 import mmap
 from math import prod
 
+import msgspec
 import torch
 
+from regiontensor.algebra.nest import from_fields
 from regiontensor.plan.destinations import Fresh
 from regiontensor.plan.plan import Plan
 from regiontensor.regions.blocks import Contents
 from regiontensor.regions.deferred import all_blocks
 from regiontensor.regions.layout import Layout, covering, with_layout
+from regiontensor.regions.patterns import Instance
 from regiontensor.regions.sources import Source
 from regiontensor.regions.values import Value, of_real, whole
 
 _SHARED = "<shared>"
 
 
-class Storage:
+class Storage(msgspec.Struct, eq=False, gc=False):
     """A write replaces the contents, so that values taken earlier stay as they were.
 
     After `numpy()`, `real.data = symbolic` or its reverse, the elements concerned live in `memory`, at their addresses.
     Their blocks read it there. Taking their value copies them, and writing them changes `memory` at once.
     """
 
-    __slots__ = ("held", "memory")
+    held: Contents | Instance | Source
+    """A source stands for all of itself, which saves making blocks for each tensor of a checkpoint."""
 
-    def __init__(self, held: Contents | Source) -> None:
-        self.held = held
-        """A source stands for all of itself, which saves making blocks for each tensor of a checkpoint."""
-        self.memory: torch.UntypedStorage | None = None
+    memory: torch.UntypedStorage | None = None
 
     @staticmethod
     def of(real: torch.Tensor) -> "Storage":
         """The storage that shares all its elements with the memory of `real`."""
-        storage = Storage(_reading(_flat(real.untyped_storage(), real.dtype)))
-        storage.memory = real.untyped_storage()
-        return storage
+        return Storage(_reading(_flat(real.untyped_storage(), real.dtype)), real.untyped_storage())
 
     @property
     def contents(self) -> Contents:
         held = self.held
-        return whole(held) if isinstance(held, Source) else held
+        if isinstance(held, Source):
+            return whole(held)
+        return held if isinstance(held, Contents) else held.contents()
 
     def value(self, layout: Layout) -> Value:
         """The elements of a view as they are now."""
         if self.memory is None or not self._is_shared(layout):
-            return Value(layout, self.contents)
+            return from_fields(Value, (layout, self.contents))
         part = covering(layout)
         value = Value(part, self.contents)
         copy = Plan([(_SHARED, value, Fresh())]).execute()[_SHARED]

@@ -153,6 +153,8 @@ class Interception(DispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if RegionTensor in types:
+            if operator is _DEVICE:
+                return CPU
             return RegionTensor.__torch_dispatch__(operator, types, arguments, keywords)
         return operator(*arguments, **(keywords or {})) if _OURS.issuperset(types) else NotImplemented
 

@@ -5,6 +5,7 @@ from math import prod
 
 import torch
 
+from regiontensor.algebra.nest import from_fields
 from regiontensor.errors import CheckpointError
 from regiontensor.plan.plan import Plan
 from regiontensor.regions.blocks import Contents
@@ -19,7 +20,7 @@ __all__ = ["Value", "captured", "meta_tensor", "realized", "sample", "value_of"]
 def value_of(tensor: object, name: str = REAL) -> Value:
     """The value of a tensor to load or save. A real one is not copied: it is read when the plan runs."""
     if isinstance(tensor, RegionTensor):
-        return Value(tensor._layout, tensor._storage.contents)
+        return from_fields(Value, (tensor._layout, tensor._storage.contents))
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name!r} is a {type(tensor).__name__}, not a tensor.")
     if tensor.is_meta:

@@ -63,7 +63,8 @@ def check_fits(shape: Shape, target: Shape) -> None:
 
 @cache
 def check_cast(old: torch.dtype, new: torch.dtype) -> None:
-    sample(old).to(new)
+    if old != new:
+        sample(old).to(new)
 
 
 def check_overlap(operator: object, written: RegionTensor, operand: object) -> None:

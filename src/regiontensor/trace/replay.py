@@ -1,0 +1,105 @@
+"""Calls that repeat an earlier one on other sources. They skip the dispatcher and the rules, and make no blocks."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from regiontensor.algebra.nest import CACHE_SIZE
+from regiontensor.regions.layout import Layout
+from regiontensor.regions.patterns import Instance, Pattern, pattern_of
+from regiontensor.regions.sources import Source
+from regiontensor.trace.elementwise import EXACT
+from regiontensor.trace.tensor import RegionTensor, Storage, function_rule, intercepted, wrap
+
+_OPERATORS = ("rsub", "rdiv", "rtruediv", "floordiv", "pow", "rpow", "eq", "and", "or", "xor", "invert")
+_ELEMENTWISE = (
+    *EXACT,
+    *[f"__{name}__" for name in _OPERATORS],
+    *("to", "type_as", "float", "double", "half", "bfloat16", "byte", "char", "short", "int", "long", "bool"),
+)
+_MOVES = ("clone", "contiguous", "reshape", "flatten", "repeat", "repeat_interleave", "tile", "flip", "roll")
+"""A second tensor would give these their counts, and the result would depend on its values."""
+
+_MOST_SOURCES = 16
+_PLAIN = frozenset({int, str, torch.dtype, torch.device, torch.memory_format, type(None)})
+
+_OUTCOMES: dict[Hashable, tuple[Layout, Pattern] | None] = {}
+"""By call. None is for one that gives a view or a real tensor, or is deferred."""
+
+
+def _functions(names: tuple[str, ...]) -> frozenset[Any]:
+    """Those of `torch.Tensor` and of `torch`, where `float` and the like are dtypes instead."""
+    found = [getattr(torch.Tensor, name, None) for name in names] + [vars(torch).get(name) for name in names]
+    return frozenset(filter(callable, found))
+
+
+_UNARY = _functions(_MOVES)
+
+
+@function_rule(*_UNARY, *_functions(_ELEMENTWISE))
+def _replay(function: Any, *arguments: Any, **keywords: Any) -> Any:
+    """These functions change no operand and read no values, so layouts, patterns and options decide the result."""
+    if torch.is_autocast_enabled("cpu"):
+        return NotImplemented
+    described: list[Hashable] = [function, torch.get_default_dtype()]
+    sources: tuple[Source, ...] = ()
+    for argument in arguments:
+        if type(argument) is RegionTensor:
+            held = argument._storage.held
+            if argument.requires_grad or (sources and function in _UNARY):
+                return NotImplemented
+            if type(held) is Instance:
+                described.append((argument._layout, held.pattern))
+                sources += held.sources
+            elif type(held) is Source:
+                described.append((argument._layout, held.shape, held.dtype))
+                sources += (held,)
+            else:
+                return NotImplemented
+        elif (option := _option(argument)) is NotImplemented:
+            return NotImplemented
+        else:
+            described.append(option)
+    for name, argument in keywords.items():
+        if (option := _option(argument)) is NotImplemented:
+            return NotImplemented
+        described.append((name, option))
+    # Reads of one source may merge, which those of two must not.
+    if len(sources) > 1 and not len(set(sources)) == len(sources) <= _MOST_SOURCES:
+        return NotImplemented
+    call = tuple(described)
+    try:
+        outcome = _OUTCOMES[call]
+    except KeyError:
+        pass
+    else:
+        return wrap(outcome[0], Storage(Instance(outcome[1], sources))) if outcome else NotImplemented
+    result = intercepted(function, *arguments, **keywords)
+    _remember(call, result, arguments, sources)
+    return result
+
+
+def _option(argument: Any) -> Any:
+    """Keeps apart what compares equal: 1, 1.0 and True, or 0.0 and -0.0."""
+    kind = type(argument)
+    if kind in _PLAIN:
+        return argument
+    if kind in (float, bool):
+        return kind, repr(argument), argument
+    if kind in (tuple, list, torch.Size) and set(map(type, argument)) <= {int}:
+        return kind, *argument
+    return NotImplemented
+
+
+def _remember(call: Hashable, result: object, arguments: tuple[Any, ...], sources: tuple[Source, ...]) -> None:
+    if len(_OUTCOMES) >= CACHE_SIZE:
+        _OUTCOMES.clear()
+    _OUTCOMES[call] = None
+    if type(result) is not RegionTensor:
+        return
+    storage = result._storage
+    if any(type(argument) is RegionTensor and argument._storage is storage for argument in arguments):
+        return
+    if pattern := pattern_of(storage.contents, sources):
+        _OUTCOMES[call], storage.held = (result._layout, pattern), Instance(pattern, sources)
