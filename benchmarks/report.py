@@ -61,7 +61,7 @@ def chart(results):
         _bar(72, 33, 24, _WIN),
         _text(104, 44, "Peers with torch's default settings"),
         _marker(380, 33),
-        _text(392, 44, "Peers with huge pages (THP_MEM_ALLOC_ENABLE=1), where run"),
+        _text(392, 44, "Peers with huge pages, where one was run"),
         _bar(bar_column - 24, top - 21, 24, _WIN),
         _marker(marker_column - 12, top - 21),
     ]

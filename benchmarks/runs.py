@@ -68,7 +68,7 @@ def _in_turn(name, path, runs):
 def _timed(name, path, runs):
     """`_in_turn`, repeating any cached run from under which the system took more than a little of the cache."""
     figures = _in_turn(name, path, runs)
-    little = max(stored_bytes(path) // 200, 1 << 18)
+    little = max(stored_bytes(path) // 1000, 1 << 18)
     for attempt in range(1, _ATTEMPTS + 1):
         spoilt = [index for index, (_, words) in enumerate(runs) if "cold" not in words]
         spoilt = [index for index in spoilt if figures[index]["disk"] > little]
