@@ -1,6 +1,6 @@
 """From the sources that blocks name to places that can be read: a range of a file, or a tensor."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from math import prod
 from typing import NoReturn
 
@@ -38,16 +38,12 @@ class Locator:
         self.absent: list[Absent] = []
         self.met_calls = False
 
-    def locate(self, blocks: Iterable[Block]) -> list[Block]:
-        located = []
+    def locate(self, blocks: list[Block]) -> list[Block]:
         for block in blocks:
             for source in block.sources:
                 if type(source.origin) is not Extent:
-                    located += self._locate(block)
-                    break
-            else:
-                located.append(block)
-        return located
+                    return [piece for block in blocks for piece in self._locate(block)]
+        return blocks
 
     def _locate(self, block: Block) -> list[Block]:
         blocks = [block]

@@ -1,7 +1,7 @@
 """A plan: everything that a load or a save will read and compute, known before any of it is done."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
@@ -173,11 +173,11 @@ class Plan:
                             results[stage.call] = _run_call(stage.call, stage)
                         for call in stage.frees:
                             del results[call]
-                loaded = {name: memories[name].tensor for name in schedule.names if name in memories}
+                loaded = {name: memory.tensor for name, memory in memories.items()}
             finally:
                 torch.autograd.graph.increment_version([m.given for m in memories.values() if m.given is not None])
                 for memory in memories.values():
-                    with suppress(AttributeError):
+                    if hasattr(memory, "tensor"):
                         memory.release()
         if self._finish is not None:
             self._finish(loaded)

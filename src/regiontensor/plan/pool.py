@@ -46,10 +46,12 @@ class Pool(ExitStack):
             torch.cuda.synchronize(device)
         threads = self._threads or max(_useful_threads(jobs), _DEVICE_THREADS if gpus else 1)
         working = max([task.working for job in jobs for task in job.tasks])
-        computing = min(core_count(), self._fitting(2 * working))
+        # Counting the cores for the first time takes a tenth of a small load.
+        computing = min(core_count(), self._fitting(2 * working)) if threads > 1 else 1
         threads = min(threads, len(jobs), self._fitting(scratch + staging, computing * working))
         self._workers += [Worker(self._results, self._temporaries) for _ in range(threads - len(self._workers))]
-        del self._workers[max(threads, core_count()) :]
+        if len(self._workers) > threads:
+            del self._workers[max(threads, core_count()) :]
         remaining, lock, stopped = iter(jobs), threading.Lock(), threading.Event()
 
         # Temporaries stay with the thread that made them, so threads that are there to wait for reads make none.

@@ -1,5 +1,6 @@
 """The order of a plan's work: each deferred call runs just before its first use, and is freed after its last."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from regiontensor.algebra.cover import covers
-from regiontensor.algebra.nest import Nest, count
+from regiontensor.algebra.nest import Nest, count, from_fields
 from regiontensor.errors import UnsupportedRegionOp
 from regiontensor.plan.destinations import Destination, FileRange, Fresh, Memory, room_of
 from regiontensor.plan.locate import Locator
@@ -19,11 +20,10 @@ from regiontensor.regions.deferred import Call, calls_of, in_dependency_order
 from regiontensor.regions.layout import layout_of, reach, row_major
 from regiontensor.regions.sources import Source
 from regiontensor.regions.values import Value
-from regiontensor.storage.system import core_count
 
 Output = tuple[str, Value, Destination]
 _CPU = torch.device("cpu")
-_JOBS_PER_CORE = 8
+_FEWEST_JOBS = 8 * (os.cpu_count() or 1)
 
 
 @dataclass(slots=True)
@@ -42,15 +42,18 @@ class Schedule:
         self.locator = Locator(leaves)
         self.stages: list[Stage] = []
         self.memories: dict[str, Memory] = {}
+        """In the order of the outputs."""
         self.blocks: list[list[Block]] = []
         """All that the plan evaluates, located."""
         self._largest_window = max(buffer_size // 4, 1)
         self._tile_size = min(TILE, max(buffer_size // 16, 1))
         self._scheduled: set[Call] = set()
-        outputs = list(outputs)
-        self.names = [name for name, _, _ in outputs]
-        for layer in _layers(outputs):
+        self._last_checked: object = None
+        layers = _layers(outputs := list(outputs))
+        for layer in layers:
             self._add(layer)
+        if len(layers) > 1:
+            self.memories = {name: self.memories[name] for name, _, _ in outputs if name in self.memories}
         last_uses = {call: stage for stage in self.stages for call in stage.needs}
         for call, stage in last_uses.items():
             stage.frees.append(call)
@@ -75,7 +78,7 @@ class Schedule:
                 if addressable and memory.device == _CPU:
                     blocks = self._checked(name, value.blocks_at(layout.strides, layout.offset), target)
                     if not self.locator.met_calls or not calls_of(blocks):
-                        plain.append(Piece(memory, dtype, blocks))
+                        plain.append(from_fields(Piece, (memory, dtype, blocks)))
                         continue
                     for block in blocks:
                         pieces.setdefault(calls_of([block]), []).append(Piece(memory, dtype, [block]))
@@ -109,7 +112,7 @@ class Schedule:
     def _jobs(self, pieces: list[Piece]) -> list[Job]:
         """Neighbouring tasks share a job: it opens their file once, and two threads do not both zero a new page."""
         found = tasks(pieces, self._tile_size)
-        limit = min(RUN, sum([task.nbytes for task in found]) // (_JOBS_PER_CORE * core_count()))
+        limit = min(RUN, sum([task.nbytes for task in found]) // _FEWEST_JOBS)
         jobs: list[Job] = []
         for task in found:
             waits = any(transfer.file.remote for transfer in task.transfers[:1])
@@ -123,7 +126,8 @@ class Schedule:
     def _checked(self, name: str, blocks: list[Block], target: Nest | None) -> list[Block]:
         """The located blocks, once it is certain that they write each address of `target` exactly once."""
         blocks = self.locator.locate(blocks)
-        if target and not covers([block.nest for block in blocks], target):
+        nests = [block.nest for block in blocks]
+        if target and (nests, target) != self._last_checked and not covers(nests, target):
             missing = count(target) - sum(count(block.nest) for block in blocks)
             if missing <= 0:
                 raise AssertionError(f"The blocks of {name} overlap. This is a fault in regiontensor.")
@@ -131,6 +135,7 @@ class Schedule:
                 f"{missing:,} of the {count(target):,} elements of {name} were never written: "
                 "they come from `empty` or the like. Assign to them, or start from `zeros`."
             )
+        self._last_checked = nests, target  # equal tensors come in a row, and comparing is faster than hashing
         self.blocks.append(blocks)
         return blocks
 
@@ -170,7 +175,7 @@ def _layers(outputs: list[Output]) -> list[list[Output]]:
     ranges = sorted(
         (tensor.data_ptr(), index, tensor)
         for index, (_, _, tensor) in enumerate(outputs)
-        if isinstance(tensor, torch.Tensor)
+        if type(tensor) is not Fresh and isinstance(tensor, torch.Tensor)
     )
     clusters: list[list[int]] = []
     end = 0

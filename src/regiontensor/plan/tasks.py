@@ -3,6 +3,7 @@
 import sys
 from bisect import bisect
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from math import prod
 from operator import itemgetter
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from regiontensor.regions.sources import Extent, Source
 from regiontensor.storage.file import File, Positions
 from regiontensor.storage.rows import RowFile
 
-TILE = 1 << 20
+TILE = 2 << 20
 """Bytes: a tile and its temporaries stay in the cache, and Python's share of its time is small."""
 
 RUN = 8 << 20
@@ -29,6 +30,9 @@ RUN = 8 << 20
 
 _ALIGNMENT = 64
 _MOST_SHARED = 4
+_MOST_TARGETS = 256
+"""Of one local read. More views of memory, alive at once, would set off Python's cycle collector."""
+
 _WORTH_A_TABLE = (1 << 12, 1 << 18)
 """Elements that pay for a table over one byte, and over two."""
 
@@ -115,7 +119,6 @@ class _Fetch(NamedTuple):
 
 
 _Run = tuple[int, int, int, File, Memory | None, int, torch.dtype, Block]
-_BY_PLACE = itemgetter(0, 1)
 
 
 def tasks(pieces: Iterable[Piece], tile_size: int) -> list[Task]:
@@ -135,10 +138,14 @@ def tasks(pieces: Iterable[Piece], tile_size: int) -> list[Task]:
             left.append(block)
         if left:
             others += [(memory, own, block) for own, part in woven(left, dtype) for block in part]
-    runs.sort(key=_BY_PLACE)
+    runs.sort(key=itemgetter(1))
+    runs.sort(key=itemgetter(0))  # two sorts of integers are faster than one of pairs
     # Bytes that several outputs share are read once, through the scratch buffer.
     shared = {
-        index for index in range(1, len(runs)) if runs[index][:3] == runs[index - 1][:3] for index in (index - 1, index)
+        each
+        for index, (before, run) in enumerate(pairwise(runs))
+        if before[1] == run[1] and before[:3] == run[:3]
+        for each in (index, index + 1)
     }
     if shared:
         others += [(runs[index][4], *runs[index][6:]) for index in sorted(shared)]
@@ -158,7 +165,7 @@ def tasks(pieces: Iterable[Piece], tile_size: int) -> list[Task]:
             else:
                 largest = max(fetches, key=itemgetter(4)) if fetches else (0, 0, 0)
                 buffered.append((*largest[:3], size, tile, fetches))
-    buffered.sort(key=_BY_PLACE)
+    buffered.sort(key=itemgetter(0, 1))
     return found + list(_batches(buffered, tile_size))
 
 
@@ -179,8 +186,10 @@ def _straight(runs: list[_Run]) -> Iterator[Task]:
         while length:
             gap = position - end
             # Only a round trip is worth reading what nobody wants.
-            continues = file is current and (gap == 0 or (file.remote and 0 < gap <= file.gap))
-            full = size + min(length, RUN) > RUN
+            continues = file is current and (0 <= gap <= file.gap if file.remote else not gap)
+            taken = length if length < RUN else RUN
+            full = size + taken > RUN
+            continues &= len(targets) < _MOST_TARGETS or file.remote
             if current is not None and (full or not continues):
                 transfers.append(Transfer(current, first, end - first, (), targets))
                 if full or current.remote:
@@ -191,7 +200,6 @@ def _straight(runs: list[_Run]) -> Iterator[Task]:
             elif gap:
                 targets.append((SCRATCH, 0, gap))
                 scratch = max(scratch, gap)
-            taken = min(length, RUN)
             targets.append((memory, offset, taken))
             position = end = position + taken
             offset, length, size = offset + taken, length - taken, size + taken

@@ -9,6 +9,8 @@ from regiontensor.algebra.nest import CACHE_SIZE, Loop, Nest, count, restrict
 
 _FAR = 1 << 16
 _TRANSPOSED_RUN = 128
+_READS_AT_ONCE = 4
+"""A step of a program uses only a few of the reads, so together they may take this many budgets."""
 
 
 class Input(NamedTuple):
@@ -48,9 +50,9 @@ class Tiling(NamedTuple):
 def tiles(
     nest: Nest, inputs: tuple[Input, ...], itemsize: int, budget: int
 ) -> tuple[tuple[tuple[int, ...], Tiling], ...]:
-    """The starts and tiling of pieces of `nest`, each needing about `budget` bytes at most to read, or to hold."""
+    """The starts and tiling of pieces of `nest`, each needing about `budget` bytes at most for one read or value."""
     if transposes(nest):
-        budget *= 4  # whole rows are cheaper to read, and a tile needs many
+        budget *= 2  # whole rows are cheaper to read, and a tile needs many
     return tuple([(piece.starts, tiling_of(piece.loops, inputs)) for piece in _split(nest, inputs, itemsize, budget)])
 
 
@@ -70,7 +72,7 @@ def _split(nest: Nest, inputs: tuple[Input, ...], itemsize: int, budget: int) ->
     sizes = [
         access.fetched * source.itemsize * (source.gap is not None) for access, source in zip(tiling.accesses, inputs)
     ]
-    cost = max(sum(sizes), tiling.size * itemsize)
+    cost = max([*sizes, sum(sizes) // _READS_AT_ONCE, tiling.size * itemsize])
     if cost <= budget or count(nest) == 1:
         yield nest
         return
