@@ -92,7 +92,7 @@ def timed_process(*arguments):
         _, status, usage = os.wait4(process, 0)
     assert status == 0, arguments
     # A child starts with its parent's peak as its own, so a small child's figure says nothing.
-    own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    own = _counter("/proc/self/status", "VmHWM")
     FIGURES["memory"] = 1024 * usage.ru_maxrss if usage.ru_maxrss > own else None
 
 
