@@ -31,10 +31,15 @@ class Pool(ExitStack):
         self._workers: list[Worker] = []
         self._temporaries = Temporaries()
         self._executor = self.enter_context(ThreadPoolExecutor(threads or _MOST_THREADS, "regiontensor"))
+        self._computing, self._computers = 0, ThreadPoolExecutor(1)
+        self.callback(lambda: self._computers.shutdown())
         reuse_temporaries()
 
     def run(self, jobs: Sequence[Job], finished: Callable[[int], None] | None) -> None:
-        """Returns, or raises the first failure, only when no thread is writing any more."""
+        """Returns, or raises the first failure, only when no thread is writing any more.
+
+        An interrupt may leave a tile that was handed over, which leaving the pool waits for.
+        """
         if not jobs:
             return
         scratch = max([task.scratch for job in jobs for task in job.tasks])
@@ -53,12 +58,7 @@ class Pool(ExitStack):
         if len(self._workers) > threads:
             del self._workers[max(threads, core_count()) :]
         remaining, lock, stopped = iter(jobs), threading.Lock(), threading.Event()
-
-        # Temporaries stay with the thread that made them, so threads that are there to wait for reads make none.
-        computers = ThreadPoolExecutor(computing, "regiontensor")
-
-        def hand_over(worker: Worker, tiles: list[Tile]) -> None:
-            computers.submit(_as_a_worker()(worker.compute), tiles).result()
+        compute = self._handing_over(computing) if working and threads > computing else Worker.compute
 
         def work(worker: Worker) -> None:
             try:
@@ -69,7 +69,7 @@ class Pool(ExitStack):
                             job = next(remaining, None)
                         if job is None:
                             return
-                        worker.run(job, hand_over if working and threads > computing else Worker.compute)
+                        worker.run(job, compute)
                         if finished is not None:
                             with lock:
                                 finished(job.nbytes)
@@ -86,9 +86,15 @@ class Pool(ExitStack):
         finally:
             stopped.set()
             wait(others)
-            computers.shutdown()
         for other in others:
             other.result()
+
+    def _handing_over(self, computing: int) -> Callable[[Worker, list[Tile]], None]:
+        """Temporaries stay with the thread that made them, so threads that are there to wait for reads make none."""
+        if computing != self._computing:
+            self._computers.shutdown()
+            self._computing, self._computers = computing, ThreadPoolExecutor(computing, "regiontensor")
+        return lambda worker, tiles: self._computers.submit(_as_a_worker()(worker.compute), tiles).result()
 
     def _fitting(self, size: int, taken: int = 0) -> int:
         """How many threads can each have `size` bytes. One always may."""
