@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import regiontensor as rt
-from regiontensor.testing import first_difference, random_tensor
+from regiontensor.testing import assert_matches_eager, first_difference, random_tensor
 from regiontensor.trace.elementwise import EXACT
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -152,3 +152,10 @@ def test_casts(old):
     for new in FLOATS + INTEGERS + EIGHT_BITS:
         assert check(f"a.to({new})", many(old))
         assert check(f"a.to({new}).clone().to({old})", many(old))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("call", [torch.abs, lambda x: x[2:] * x[:-2], lambda x: x[7] * x, lambda x: x.clone().abs_()])
+def test_kernels_that_compute_in_one_byte(call, dtype):
+    values = torch.tensor([-0.0, -0.0, 1.5, -2.0, -0.0]).repeat(1001).to(dtype)
+    assert_matches_eager(lambda tensors: {"out": call(tensors["x"])}, {"x": values})

@@ -102,6 +102,22 @@ def test_counts_are_read_each_time():
     assert_matches_eager(convert, {**weights(1), "a": torch.tensor([1, 2, 3, 0]), "b": torch.tensor([0, 3, 2, 1])})
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, number: x.clamp(0, number),
+        lambda x, number: x.clamp(number * 2, 100),
+        lambda x, number: torch.rsub(x, 1, number),
+        lambda x, number: x.roll(number),
+    ],
+)
+def test_a_tensor_that_stands_for_a_number_is_read_each_time(call):
+    def convert(tensors):
+        return {name: call(tensors["w0"], tensors[name]) for name in "ab"}
+
+    assert_matches_eager(convert, {**weights(1, torch.int32), "a": torch.tensor(2), "b": torch.tensor(5)})
+
+
 def test_modes_and_flags_are_followed():
     def leaf(dtype=torch.float32):
         return rt.RegionTensor.leaf("w", (4, 6), dtype)

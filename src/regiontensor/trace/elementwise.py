@@ -75,6 +75,9 @@ EXACT: dict[str, Condition] = {
 _POWERS = ("exp2", "pow")
 """Microscaling formats store a scale as one byte of exponent, so these are worth trying on each of its values."""
 
+_UNEVEN_ON_BYTES = ("abs", "mul")
+"""On floats of one byte, only the scalar code of `abs` clears the sign of -0.0, and `mul` refuses a lone element."""
+
 _SCALARS_ARE_PARAMETERS = (*_CLAMPS, "pow")
 _UNPROMOTED = {"where": ("condition",), "masked_fill": ("mask", "value"), "ldexp": ("self", "other")}
 
@@ -98,6 +101,10 @@ class _Scalar(NamedTuple):
     value: Any
 
 
+def scalar(value: Any) -> _Scalar:
+    return _Scalar(repr(value), value)
+
+
 class _Recipe(NamedTuple):
     operation: Operation
     layout: Layout
@@ -116,7 +123,7 @@ def rule(operator: OpOverload, *arguments: Any, **keywords: Any) -> Any:
             values.append(value := captured(argument))
             described.append(value.layout._replace(offset=0) if value.layout.offset else value.layout)
         else:
-            described.append(_Scalar(repr(argument), argument))  # type: ignore[arg-type]
+            described.append(scalar(argument))  # type: ignore[arg-type]
     target = None if written is None else (operator, written.dtype)
     recipe = _recipe(pure, tuple(described), tuple(keywords), target, torch.get_default_dtype())
     if recipe is None:
@@ -156,6 +163,9 @@ def _recipe(
 ) -> _Recipe | None:
     name, positional = operator_path(operator)[1], len(described) - len(keyword_names)
     layouts = [argument for argument in described if isinstance(argument, Layout)]
+    if name in _UNEVEN_ON_BYTES and isinstance(last := described[-1], Layout):
+        if last.dtype.is_floating_point and last.dtype.itemsize == 1 and prod(last.shape) > 1:
+            return None
     slots = (Slot(index, not layout.shape) for index, layout in enumerate(layouts))
     template = [next(slots) if isinstance(argument, Layout) else argument.value for argument in described]
     named = dict(zip((*parameters(operator)[:positional], *keyword_names), template))

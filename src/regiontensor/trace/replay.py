@@ -9,8 +9,9 @@ from regiontensor.algebra.nest import CACHE_SIZE
 from regiontensor.regions.layout import Layout
 from regiontensor.regions.patterns import Instance, Pattern, pattern_of
 from regiontensor.regions.sources import Source
-from regiontensor.trace.elementwise import EXACT
+from regiontensor.trace.elementwise import EXACT, scalar
 from regiontensor.trace.tensor import RegionTensor, Storage, function_rule, intercepted, wrap
+from regiontensor.trace.values import realizations
 
 _OPERATORS = ("rsub", "rdiv", "rtruediv", "floordiv", "pow", "rpow", "eq", "and", "or", "xor", "invert")
 _ELEMENTWISE = (
@@ -39,7 +40,7 @@ _UNARY = _functions(_MOVES)
 
 @function_rule(*_UNARY, *_functions(_ELEMENTWISE))
 def _replay(function: Any, *arguments: Any, **keywords: Any) -> Any:
-    """These functions change no operand and read no values, so layouts, patterns and options decide the result."""
+    """These functions change no operand. If one reads no values, layouts, patterns and options decide its result."""
     if torch.is_autocast_enabled("cpu"):
         return NotImplemented
     described: list[Hashable] = [function, torch.get_default_dtype()]
@@ -75,18 +76,20 @@ def _replay(function: Any, *arguments: Any, **keywords: Any) -> Any:
         pass
     else:
         return wrap(outcome[0], Storage(Instance(outcome[1], sources))) if outcome else NotImplemented
+    before = realizations()
     result = intercepted(function, *arguments, **keywords)
-    _remember(call, result, arguments, sources)
+    if realizations() == before:  # torch reads a lone element that stands where a number is expected
+        _remember(call, result, arguments, sources)
     return result
 
 
 def _option(argument: Any) -> Any:
-    """Keeps apart what compares equal: 1, 1.0 and True, or 0.0 and -0.0."""
+    """A key for an argument that is no tensor."""
     kind = type(argument)
     if kind in _PLAIN:
         return argument
     if kind in (float, bool):
-        return kind, repr(argument), argument
+        return scalar(argument)
     if kind in (tuple, list, torch.Size) and set(map(type, argument)) <= {int}:
         return kind, *argument
     return NotImplemented

@@ -14,7 +14,7 @@ from regiontensor.regions.operations import constant
 from regiontensor.regions.values import REAL, Value, filled, of_real
 from regiontensor.trace.tensor import CPU, RegionTensor, current
 
-__all__ = ["Value", "captured", "meta_tensor", "realized", "sample", "value_of"]
+__all__ = ["Value", "captured", "meta_tensor", "realizations", "realized", "sample", "value_of"]
 
 
 def value_of(tensor: object, name: str = REAL) -> Value:
@@ -50,8 +50,18 @@ def captured(tensor: torch.Tensor) -> Value:
     return of_real(tensor, copy=True)
 
 
+_realizations = 0
+
+
+def realizations() -> int:
+    """A number that changes whenever tracing reads values."""
+    return _realizations
+
+
 def realized(values: Sequence[Value]) -> list[torch.Tensor]:
     """Read `values` now, into tensors with eager's strides."""
+    global _realizations
+    _realizations += 1
     outputs, tensors = [], []
     for index, (layout, part, blocks) in enumerate(value.as_argument() for value in values):
         flat = torch.empty(layout.offset + reach(layout), dtype=layout.dtype, device=CPU)
