@@ -13,32 +13,21 @@ class Cycle:
         self.itself = self
 
 
-def pause_for_many_objects():
-    with without_collection():
-        return weakref.ref(Cycle()), [[] for _ in range(100_000)]
-
-
 @pytest.mark.parametrize("enabled", [True, False])
-def test_garbage_of_a_long_pause_is_still_collected(enabled):
-    frozen = gc.get_freeze_count()
+def test_a_pause_restores_the_collector(enabled):
     (gc.enable if enabled else gc.disable)()
     try:
-        cycle, _ = pause_for_many_objects()
+        with without_collection():
+            assert not gc.isenabled()
         assert gc.isenabled() == enabled
     finally:
         gc.enable()
-    assert gc.get_freeze_count() <= frozen
+
+
+def test_a_long_pause_does_not_hide_young_garbage():
+    """A model with a cycle would keep its weights until a full collection, which might never come."""
     gc.collect()
-    assert cycle() is None
-
-
-def test_what_the_user_froze_stays_frozen():
-    cycle = weakref.ref(kept := Cycle())
-    gc.freeze()
-    try:
-        del kept
-        pause_for_many_objects()
-        gc.collect()
-        assert cycle() is not None
-    finally:
-        gc.unfreeze()
+    with without_collection():
+        cycle, many = weakref.ref(Cycle()), [[] for _ in range(100_000)]
+    gc.collect(1)
+    assert cycle() is None and many

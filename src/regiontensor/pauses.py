@@ -4,8 +4,6 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_MANY_OBJECTS = 50_000
-
 
 @contextmanager
 def without_collection() -> Iterator[None]:
@@ -16,8 +14,4 @@ def without_collection() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
-            if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
-                # This moves all to the oldest generation at once. Otherwise two collections would walk them there.
-                gc.freeze()
-                gc.unfreeze()
             gc.enable()
