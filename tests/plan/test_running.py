@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from stored import entry, write_raw
 
 import regiontensor as rt
+from regiontensor.plan.buffers import Buffer
 from regiontensor.plan.destinations import Fresh
 from regiontensor.plan.plan import Plan
 from regiontensor.plan.worker import Worker
@@ -124,6 +125,20 @@ def test_threads_that_wait_for_reads_leave_computing_to_a_few(stored, monkeypatc
     monkeypatch.setattr("regiontensor.plan.pool.core_count", lambda: 1)
     loaded = rt.load({name: tensor * 2 + 1 for name, tensor in stored.items()}, threads=8, buffer_size=32 << 20)
     assert len(computing) == 1 and loaded["w3"].unique().tolist() == [7.0]
+
+
+def test_stages_reuse_the_buffers_of_earlier_ones(stored, monkeypatch):
+    made, make = [], Buffer.__init__
+    monkeypatch.setattr(Buffer, "__init__", lambda *given: made.append(given[1]) or make(*given))
+    weights = torch.cat([stored[f"w{index}"] for index in range(12)])
+    converted = {str(index): weights * 2 + weights[index].sum() for index in range(30)}
+    assert rt.load(converted, threads=8)["3"][-1, -1] == 22
+    assert len(made) < 8 * 8
+
+
+def test_flipped_reads_count_towards_the_budget(stored):
+    plain, flipped = (rt.RemapLoadPlanner({"w": x * 2}).plan() for x in (stored["w0"], stored["w0"].flip(1)))
+    assert flipped.peak_memory > 2 * plain.peak_memory
 
 
 def test_interleaved_outputs_share_their_reads(tmp_path):

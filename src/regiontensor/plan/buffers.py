@@ -8,8 +8,8 @@ from math import prod
 import torch
 
 from regiontensor.plan.destinations import writable_bytes
-from regiontensor.regions.layout import Shape, in_order
-from regiontensor.storage.system import advise_huge_pages
+from regiontensor.regions.layout import Layout, Shape, in_order, reach, with_layout
+from regiontensor.storage.system import HUGE_PAGE, own_pages
 
 RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 """For each size, a dtype that every copying kernel accepts and leaves bit for bit."""
@@ -21,11 +21,22 @@ Geometry = tuple[Shape, Shape]
 class Buffer:
     def __init__(self, size: int, pinned: bool = False) -> None:
         self.size, self.pinned = -(-size // 64) * 64, pinned
-        self.tensor = torch.empty(self.size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        self.tensor = _new_bytes(self.size, pinned)
         self.bytes = writable_bytes(self.tensor)
         # Tiles repeat their views. Each call of torch lets go of the interpreter lock, which threads then wait for.
         self.view = lru_cache(64)(partial(_view, self.tensor))
-        advise_huge_pages(self.tensor.data_ptr(), self.size)
+
+
+def temporary(layout: Layout) -> torch.Tensor:
+    """A new tensor for the use of a plan alone."""
+    size = reach(layout) * layout.dtype.itemsize
+    return with_layout(_new_bytes(size).view(layout.dtype), layout)
+
+
+def _new_bytes(size: int, pinned: bool = False) -> torch.Tensor:
+    if pinned or size < HUGE_PAGE * 3 // 4:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+    return torch.from_numpy(own_pages(size))
 
 
 def _view(data: torch.Tensor, dtype: torch.dtype, shape: Shape, strides: Shape, offset: int = 0) -> torch.Tensor:

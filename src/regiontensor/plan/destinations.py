@@ -1,7 +1,7 @@
 """Where a plan puts its results."""
 
 import ctypes
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -77,13 +77,6 @@ class Memory:
         """The storage of a CPU tensor. `numpy()` would pin the storage's size for good, which FSDP changes."""
         return _memory_view(self.address, self.room.end, _WRITABLE)
 
-    def elements(self, dtype: torch.dtype) -> torch.Tensor:
-        """A tensor of `dtype` with the same storage, to take views of."""
-        tensor = self.tensor
-        if dtype.itemsize == tensor.itemsize:
-            return tensor if dtype is tensor.dtype else tensor.view(dtype)
-        return torch.empty(0, dtype=dtype, device=self.device).set_(tensor.untyped_storage())
-
     def prepare(self) -> None:
         tensor, (layout, end, _, _, _) = self.given, self.room
         shape, strides, offset, dtype, _, _ = layout
@@ -119,13 +112,6 @@ def prepare(memories: Collection[Memory]) -> None:
             else:
                 advise_huge_pages(start, memory.address + memory.room.end - start)
     back_with_huge_pages(new)
-
-
-def allocated(layouts: Iterable[Layout]) -> list[torch.Tensor]:
-    """New tensors on the CPU."""
-    memories = [Memory(layout, _CPU) for layout in layouts]
-    prepare(memories)
-    return [memory.release() for memory in memories]
 
 
 def writable_bytes(tensor: torch.Tensor) -> memoryview:

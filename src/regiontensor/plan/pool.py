@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import torch
 
@@ -18,22 +18,27 @@ from regiontensor.storage.system import core_count, reuse_temporaries
 _WORTH_THREADS = 2 << 20
 _SAMPLES = 8
 _DEVICE_THREADS = 4
-_MOST_THREADS = 1024
-"""Threads start only as they are needed."""
 
 
-class Pool(ExitStack):
+class Pool:
     """The threads and buffers of one run of a plan. `results` holds those of the deferred calls that jobs read."""
 
     def __init__(self, results: Mapping[Call, list[torch.Tensor]], threads: int | None, buffer_size: int) -> None:
-        super().__init__()
         self._results, self._threads, self._buffer_size = results, threads, buffer_size
-        self._workers: list[Worker] = []
         self._temporaries = Temporaries()
-        self._executor = self.enter_context(ThreadPoolExecutor(threads or _MOST_THREADS, "regiontensor"))
-        self._computing, self._computers = 0, ThreadPoolExecutor(1)
-        self.callback(lambda: self._computers.shutdown())
+        self._workers = [Worker(results, self._temporaries)]
+        self._helpers: list[ThreadPoolExecutor] = []
+        """A thread for each worker but the first. Temporaries stay with a thread, so stages use the same few."""
+        self._computers: dict[int, ThreadPoolExecutor] = {}
+        """At most one pool, by its size."""
         reuse_temporaries()
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for executor in *self._helpers, *self._computers.values():
+            executor.shutdown()
 
     def run(self, jobs: Sequence[Job], finished: Callable[[int], None] | None) -> None:
         """Returns, or raises the first failure, only when no thread is writing any more.
@@ -54,9 +59,7 @@ class Pool(ExitStack):
         # Counting the cores for the first time takes a tenth of a small load.
         computing = min(core_count(), self._fitting(2 * working)) if threads > 1 else 1
         threads = min(threads, len(jobs), self._fitting(scratch + staging, computing * working))
-        self._workers += [Worker(self._results, self._temporaries) for _ in range(threads - len(self._workers))]
-        if len(self._workers) > threads:
-            del self._workers[max(threads, core_count()) :]
+        self._staff(threads, scratch + staging, computing * working)
         remaining, lock, stopped = iter(jobs), threading.Lock(), threading.Event()
         compute = self._handing_over(computing) if working and threads > computing else Worker.compute
 
@@ -80,8 +83,8 @@ class Pool(ExitStack):
             rest_torch_threads()
         others = []
         try:
-            for worker in self._workers[1:threads]:
-                others.append(self._executor.submit(work, worker))
+            for helper, worker in zip(self._helpers, self._workers[1:threads]):
+                others.append(helper.submit(work, worker))
             work(self._workers[0])
         finally:
             stopped.set()
@@ -89,12 +92,24 @@ class Pool(ExitStack):
         for other in others:
             other.result()
 
+    def _staff(self, threads: int, each: int, taken: int) -> None:
+        """Have workers for `threads`, which need `each` bytes. Others stay for later stages, if their buffers fit."""
+        while len(self._workers) < threads:
+            self._workers.append(Worker(self._results, self._temporaries))
+            self._helpers.append(ThreadPoolExecutor(1, "regiontensor"))
+        held = taken + sum([max(worker.size, each * (index < threads)) for index, worker in enumerate(self._workers)])
+        while held > self._buffer_size and len(self._workers) > threads:
+            held -= self._workers.pop().size
+            self._helpers.pop().shutdown()
+
     def _handing_over(self, computing: int) -> Callable[[Worker, list[Tile]], None]:
         """Temporaries stay with the thread that made them, so threads that are there to wait for reads make none."""
-        if computing != self._computing:
-            self._computers.shutdown()
-            self._computing, self._computers = computing, ThreadPoolExecutor(computing, "regiontensor")
-        return lambda worker, tiles: self._computers.submit(_as_a_worker()(worker.compute), tiles).result()
+        if computing not in self._computers:
+            for executor in self._computers.values():
+                executor.shutdown()
+            self._computers = {computing: ThreadPoolExecutor(computing, "regiontensor")}
+        computers = self._computers[computing]
+        return lambda worker, tiles: computers.submit(_as_a_worker()(worker.compute), tiles).result()
 
     def _fitting(self, size: int, taken: int = 0) -> int:
         """How many threads can each have `size` bytes. One always may."""

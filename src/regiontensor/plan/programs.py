@@ -14,7 +14,7 @@ from regiontensor.regions.operations import BoundOperator, Operation, cast
 
 _HALVES = {torch.float16, torch.bfloat16}
 
-_HOARDED = 12
+HOARDED = 12
 """A thread's allocator keeps about this many freed temporaries, as glibc cannot reuse an aligned block at once."""
 
 Writer = Callable[..., torch.Tensor]
@@ -96,7 +96,7 @@ def program(
     steps = _steps(instructions, len(reads), dtype)
     buffers = len({step.buffer for step in steps if step.write})
     if not all(step.write or step.operation.name in ("view", "constant") for step in steps):
-        buffers = _HOARDED + len({step.buffer for step in steps})
+        buffers = HOARDED + len({step.buffer for step in steps})
     widest = max([step.operation.dtype.itemsize for step in steps], default=0)
     return Program(steps, reads, dtype, False, itemsize, buffers * widest + INDEX_BYTES * looks_up)
 

@@ -14,7 +14,7 @@ import torch
 from regiontensor.algebra.compress import expand
 from regiontensor.algebra.nest import Nest, count
 from regiontensor.plan.destinations import Memory
-from regiontensor.plan.programs import Program, program
+from regiontensor.plan.programs import HOARDED, Program, program
 from regiontensor.plan.tiles import Input, Tiling, tiles, tiling_of, transposes
 from regiontensor.plan.weaving import woven
 from regiontensor.regions.blocks import Block
@@ -30,6 +30,9 @@ RUN = 8 << 20
 
 _ALIGNMENT = 64
 _MOST_SHARED = 4
+_MOST_WORKING = 6
+"""Tiles shrink where their temporaries would take more than this many, so that enough threads fit the budget."""
+
 _MOST_TARGETS = 256
 """Of one local read. More views of memory, alive at once, would set off Python's cycle collector."""
 
@@ -241,9 +244,12 @@ def _tiles(
     inputs = tuple(
         [Input(source.dtype.itemsize, extent and extent.file.gap) for source, extent in zip(sources, extents)]
     )
-    if code.copies and extents[0] and not extents[0].file.remote and tiling_of(nest.loops, inputs).in_place:
+    whole = tiling_of(nest.loops, inputs)
+    if code.copies and extents[0] and not extents[0].file.remote and whole.in_place:
         tile_size *= 4  # runs that are gathered straight into place need not fit the cache
-    working = code.working + 2 * code.itemsize * transposes(nest)
+    flipped = [source.itemsize for source, access in zip(inputs, whole.accesses) if access.flips]
+    working = code.working + 2 * code.itemsize * transposes(nest) + HOARDED * max(flipped, default=0) + sum(flipped)
+    tile_size = max(tile_size * _MOST_WORKING * code.itemsize // max(working, _MOST_WORKING * code.itemsize), 1)
     for starts, tiling in tiles(nest, inputs, code.itemsize, tile_size):
         tile, fetches = Tile(memory, starts[0], tiling, code, [], working * tiling.size), []
         for read, (source, extent, access) in enumerate(zip(sources, extents, tiling.accesses)):

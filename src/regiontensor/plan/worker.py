@@ -49,6 +49,11 @@ class Worker:
         self._scratch = self._staging = Buffer(0)
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
+    @property
+    def size(self) -> int:
+        """Of its buffers."""
+        return self._scratch.size + self._staging.size
+
     def reserve(self, scratch: int, staging: int, pinned: bool) -> None:
         if scratch > self._scratch.size:
             self._scratch = Buffer(scratch)
@@ -119,7 +124,7 @@ class Worker:
         if memory is None:
             destination = self._staging.view(program.dtype, tiling.shape, tiling.strides, start)
         else:
-            destination = memory.elements(program.dtype).as_strided(tiling.shape, tiling.strides, start)
+            destination = _as(memory.tensor, program.dtype).as_strided(tiling.shape, tiling.strides, start)
         if (result := program.run(reads, destination, self._temporaries)) is not destination:
             store(result, destination, self._temporaries)
 
@@ -172,5 +177,7 @@ class Worker:
 
 
 def _as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Each call of torch lets go of the interpreter lock, and getting that back is what threads wait for."""
-    return tensor if tensor.dtype is dtype else tensor.view(dtype)
+    """A tensor of `dtype` with the same storage, to take views of."""
+    if dtype.itemsize == tensor.itemsize:
+        return tensor if tensor.dtype is dtype else tensor.view(dtype)
+    return torch.empty(0, dtype=dtype, device=tensor.device).set_(tensor.untyped_storage())

@@ -1,14 +1,11 @@
 """Files on a mounted file system."""
 
-import mmap
 import os
 import stat
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-
-import numpy as np
 
 from regiontensor.errors import CheckpointError
 from regiontensor.storage import system
@@ -131,9 +128,7 @@ class LocalReader(Reader):
         """Direct reads move whole pages to aligned memory, which tensors in a file do not line up with."""
         if not hasattr(_thread, "aligned"):
             # One huge page is one segment for the disk to fill, where ordinary pages would be 512.
-            memory = np.frombuffer(mmap.mmap(-1, 2 * system.HUGE_PAGE, mmap.MAP_PRIVATE), np.uint8)
-            _thread.aligned = memory[-memory.ctypes.data % system.HUGE_PAGE :][: system.HUGE_PAGE]
-            system.advise_huge_pages(_thread.aligned.ctypes.data, system.HUGE_PAGE)
+            _thread.aligned = system.own_pages(system.HUGE_PAGE)
         while position < stop:
             skipped = position % system.PAGE
             pages = -(-(stop - position + skipped) // system.PAGE)

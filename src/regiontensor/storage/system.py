@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from regiontensor.storage.file import Positions
 
@@ -44,6 +45,15 @@ def advise_huge_pages(address: int, length: int) -> None:
     start, stop = -(-address // PAGE) * PAGE, (address + length) // PAGE * PAGE
     if LINUX and stop - start >= HUGE_PAGE:
         _libc().madvise(start, stop - start, mmap.MADV_HUGEPAGE)
+
+
+def own_pages(size: int) -> NDArray[np.uint8]:
+    """New memory in huge pages, which goes back to the system when it is freed. The allocator would hoard it."""
+    rounded = round(size / HUGE_PAGE) * HUGE_PAGE
+    memory = np.frombuffer(mmap.mmap(-1, max(size, rounded) + HUGE_PAGE, access=mmap.ACCESS_COPY), np.uint8)
+    memory = memory[-memory.ctypes.data % HUGE_PAGE :]
+    advise_huge_pages(memory.ctypes.data, rounded)
+    return memory[:size]
 
 
 def back_with_huge_pages(allocations: list[tuple[int, int]]) -> None:

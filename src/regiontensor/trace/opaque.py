@@ -15,7 +15,7 @@ from regiontensor.internals import (
     structured_kernel,
     written_parameters,
 )
-from regiontensor.plan.destinations import allocated
+from regiontensor.plan.buffers import temporary
 from regiontensor.regions.deferred import Call
 from regiontensor.regions.layout import Layout, is_dense, layout_of, reach, row_major
 from regiontensor.regions.operations import BoundOperator, Slot, constant, map_arguments, tensors_in
@@ -97,9 +97,10 @@ class _Outputs:
     layouts: Sequence[Layout] = ()
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        if with_out := self.function.with_out(len(tensors)):
+        # Losses first grow their 0-d result to the size of an operand, and would warn of that.
+        if any(layout.shape for layout in self.layouts) and (with_out := self.function.with_out(len(tensors))):
             # Torch would allocate small pages, whose first touch can cost more than the operation.
-            return self.among(tensors, with_out(*tensors, *allocated(self.layouts)))
+            return self.among(tensors, with_out(*tensors, *map(temporary, self.layouts)))
         return self.among(tensors, self.function(*tensors))
 
     def among(self, tensors: Sequence[torch.Tensor], result: Any) -> list[torch.Tensor]:
