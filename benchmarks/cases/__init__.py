@@ -30,8 +30,9 @@ def loading(title, checkpoint, conversion, fraction=None, cold=False, others=Non
     return Case(title, checkpoint, contenders | ({FLOOR: floors.reading(fraction, cold)} if fraction else {}), cold)
 
 
-def saving(title, checkpoint, conversion, cap=None):
-    contenders = {OURS: ours.saving(conversion, cap), "eager + save_file": peers.saving(conversion)}
+def saving(title, checkpoint, conversion, cap=None, huge_pages=False):
+    names = ["eager + save_file", f"eager + save_file{HUGE}"][: 1 + huge_pages]
+    contenders = {OURS: ours.saving(conversion, cap), **dict.fromkeys(names, peers.saving(conversion))}
     return Case(title, checkpoint, contenders | {FLOOR: floors.copying})
 
 
@@ -74,7 +75,7 @@ CASES = {
     "whole-cold": loading("Whole load, from disk", "experts", convert.stack_experts, 1, True, _COLD),
     "rank": loading("One rank of 8, cached", "experts", **_RANK),
     "rank-cold": loading("One rank of 8, from disk", "experts", cold=True, **_RANK),
-    "save": saving("File to file", "experts", convert.stack_experts),
+    "save": saving("File to file", "experts", convert.stack_experts, huge_pages=True),
     "fp8": tuned("FP8 to bf16, 67 M elements", "fp8", convert.dequantise_fp8, 2, convert.dequantise_fp8_by_rows),
     "transpose": tuned("Transpose, 132 MB", "matrix", convert.transpose, 1),
     "trace": Case("Trace 44,544 experts", "nothing", {OURS: ours.tracing, "meta tensors": peers.tracing}),
@@ -92,8 +93,12 @@ CASES = {
     ),
     "dcp-own-reader": Case("dcp.load, our reader", "experts", {OURS: ours.through_dcp(True), **_DCP}),
     "dcp-torch-reader": Case("dcp.load, torch's reader", "experts", {OURS: ours.through_dcp(False), **_DCP}),
-    "pretrained": Case("hf.from_pretrained", "experts", {OURS: ours.pretrained, "transformers": peers.pretrained}),
-    "command": Case("convert, whole process", "experts", {OURS: ours.command_line, "eager script": peers.script}),
+    "pretrained": Case(
+        "hf.from_pretrained", "experts", {OURS: ours.pretrained, **both_ways("transformers", peers.pretrained)}
+    ),
+    "command": Case(
+        "convert, whole process", "experts", {OURS: ours.command_line, **both_ways("eager script", peers.script)}
+    ),
     "dcp-source": Case(
         "DCP directory to one file",
         "distributed",
