@@ -10,7 +10,11 @@ OURS, FLOOR, EAGER = "regiontensor", "floor", "load_file + eager"
 HUGE = ", huge pages"
 """A contender whose name ends in this runs with torch's allocator asking for huge pages, as ours does."""
 
-UNCHECKED = {FLOOR, "runai-model-streamer, no conversion", "fastsafetensors, no conversion"}
+_UNCONVERTED = {
+    "runai-model-streamer, no conversion": peers.model_streamer,
+    "fastsafetensors, no conversion": peers.fast_safetensors,
+}
+UNCHECKED = {FLOOR, *_UNCONVERTED}
 
 
 class Case(NamedTuple):
@@ -55,11 +59,11 @@ def tuned(title, checkpoint, conversion, fraction, by_hand=None):
 
 _LOADERS = {
     "transformers": peers.pretrained,
-    "runai-model-streamer, no conversion": peers.model_streamer,
-    "fastsafetensors, no conversion": peers.fast_safetensors,
+    **_UNCONVERTED,
     **both_ways("empty + copy_ by hand", peers.sliced_by_hand(slice)),
 }
 _CACHED = {"dcp.load + eager": peers.dcp_then_convert(), **_LOADERS}
+_CACHED |= {name: peers.buffered(contender) for name, contender in _UNCONVERTED.items()}
 _COLD = {
     "load_file, pread + eager": peers.eager(convert.stack_experts, backend="pread"),
     "dcp.load + eager": peers.dcp_then_convert(16),

@@ -2,6 +2,7 @@
 
 import json
 import mmap
+import os
 from contextlib import ExitStack
 
 import torch
@@ -153,6 +154,16 @@ def fast_safetensors(path):
     with timed(), fastsafe_open(files_of(path), nogds=True) as opened:
         for name in opened.keys():  # noqa: SIM118
             opened.get_tensor(name)
+
+
+def buffered(contender):
+    """These two loaders bypass the page cache unless they are told not to."""
+
+    def run(path):
+        os.environ.update(RUNAI_STREAMER_FS_STRATEGY="sync_buffered", FASTSAFETENSORS_ODIRECT="0")
+        return contender(path)
+
+    return run
 
 
 def dcp_to_torch_save(path):
