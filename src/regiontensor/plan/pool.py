@@ -2,14 +2,15 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
 from regiontensor.internals import one_torch_thread, rest_torch_threads
 from regiontensor.plan.buffers import Temporaries
 from regiontensor.plan.tasks import Tile
+from regiontensor.plan.threads import Team
 from regiontensor.plan.windows import DeviceRange
 from regiontensor.plan.worker import Job, Worker
 from regiontensor.regions.deferred import Call
@@ -27,23 +28,22 @@ class Pool:
         self._results, self._threads, self._buffer_size = results, threads, buffer_size
         self._temporaries = Temporaries()
         self._workers = [Worker(results, self._temporaries)]
-        self._helpers: list[ThreadPoolExecutor] = []
+        self._helpers: list[Team] = []
         """A thread for each worker but the first. Temporaries stay with a thread, so stages use the same few."""
-        self._computers: dict[int, ThreadPoolExecutor] = {}
-        """At most one pool, by its size."""
+        self._computers = Team(0)
         reuse_temporaries()
 
     def __enter__(self) -> "Pool":
         return self
 
     def __exit__(self, *_: object) -> None:
-        for executor in *self._helpers, *self._computers.values():
-            executor.shutdown()
+        for team in *self._helpers, self._computers:
+            team.close()
 
     def run(self, jobs: Sequence[Job], finished: Callable[[int], None] | None) -> None:
         """Returns, or raises the first failure, only when no thread is writing any more.
 
-        An interrupt may leave a tile that was handed over, which leaving the pool waits for.
+        An interrupt may leave an errand running, which leaving the pool waits for.
         """
         if not jobs:
             return
@@ -60,14 +60,15 @@ class Pool:
         computing = min(core_count(), self._fitting(2 * working)) if threads > 1 else 1
         threads = min(threads, len(jobs), self._fitting(scratch + staging, computing * working))
         self._staff(threads, scratch + staging, computing * working)
-        remaining, lock, stopped = iter(jobs), threading.Lock(), threading.Event()
+        remaining, lock, stopped = iter(jobs), threading.Lock(), False
         compute = self._handing_over(computing) if working and threads > computing else Worker.compute
 
         def work(worker: Worker) -> None:
+            nonlocal stopped
             try:
                 worker.reserve(scratch, staging, bool(gpus))
                 with _as_a_worker():
-                    while not stopped.is_set():
+                    while not stopped:
                         with lock:
                             job = next(remaining, None)
                         if job is None:
@@ -77,39 +78,38 @@ class Pool:
                             with lock:
                                 finished(job.nbytes)
             finally:
-                stopped.set()
+                stopped = True
 
         if threads > 1:
             rest_torch_threads()
         others = []
         try:
             for helper, worker in zip(self._helpers, self._workers[1:threads]):
-                others.append(helper.submit(work, worker))
+                others.append(helper.submit(partial(work, worker)))
             work(self._workers[0])
         finally:
-            stopped.set()
-            wait(others)
+            stopped = True
+            for other in others:
+                other.wait()
         for other in others:
-            other.result()
+            other.finish()
 
     def _staff(self, threads: int, each: int, taken: int) -> None:
         """Have workers for `threads`, which need `each` bytes. Others stay for later stages, if their buffers fit."""
         while len(self._workers) < threads:
             self._workers.append(Worker(self._results, self._temporaries))
-            self._helpers.append(ThreadPoolExecutor(1, "regiontensor"))
+            self._helpers.append(Team(1))
         held = taken + sum([max(worker.size, each * (index < threads)) for index, worker in enumerate(self._workers)])
         while held > self._buffer_size and len(self._workers) > threads:
             held -= self._workers.pop().size
-            self._helpers.pop().shutdown()
+            self._helpers.pop().close()
 
     def _handing_over(self, computing: int) -> Callable[[Worker, list[Tile]], None]:
         """Temporaries stay with the thread that made them, so threads that are there to wait for reads make none."""
-        if computing not in self._computers:
-            for executor in self._computers.values():
-                executor.shutdown()
-            self._computers = {computing: ThreadPoolExecutor(computing, "regiontensor")}
-        computers = self._computers[computing]
-        return lambda worker, tiles: computers.submit(_as_a_worker()(worker.compute), tiles).result()
+        if computing != self._computers.size:
+            self._computers.close()
+            self._computers = Team(computing)
+        return lambda worker, tiles: self._computers.submit(partial(_as_a_worker()(worker.compute), tiles)).finish()
 
     def _fitting(self, size: int, taken: int = 0) -> int:
         """How many threads can each have `size` bytes. One always may."""
