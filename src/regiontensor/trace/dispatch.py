@@ -48,6 +48,15 @@ _MISTOLD = frozenset(
 )
 """Their meta kernels give other shapes, dtypes or strides than the CPU, so they cannot wait."""
 
+_MISTOLD_STRIDES = frozenset(
+    {
+        *("convolution", "reflection_pad2d", "reflection_pad3d", "replication_pad2d", "replication_pad3d"),
+        *("max_pool2d_with_indices", "nll_loss2d_forward", "log_sigmoid_forward", "native_dropout_backward"),
+        *("floor_divide", "ldexp", "_fft_c2c"),
+    }
+)
+"""The same, unless all operands are row-major. Strides decide the order in which a later reduction adds."""
+
 _LINEAR_ALGEBRA = (
     *("svdvals", "eigvals", "eigvalsh", "norm", "matrix_norm", "cond", "matrix_rank", "pinv", "matrix_power"),
     *("inv", "solve", "cholesky", "lu_factor", "ldl_factor", "tensorinv", "tensorsolve"),
@@ -62,10 +71,20 @@ def dispatch(operator: OpOverload, arguments: Sequence[Any], keywords: Mapping[s
         result = rule(operator, *arguments, **keywords)
     except TooFragmented:
         result = NotImplemented
-    return defer(operator, *arguments, **keywords) if result is NotImplemented else result
+    return _defer(operator, *arguments, **keywords) if result is NotImplemented else result
 
 
 RegionTensor._dispatch = dispatch
+
+
+def _defer(operator: OpOverload, *arguments: Any, **keywords: Any) -> Any:
+    doubtful = operator_path(operator)[1] in _MISTOLD_STRIDES
+    now = doubtful and not all(map(_is_row_major, tensors_in(arguments, keywords)))
+    return (run_now if now else defer)(operator, *arguments, **keywords)
+
+
+def _is_row_major(tensor: torch.Tensor) -> bool:
+    return tensor.stride() == row_major(tensor.shape, tensor.dtype).strides
 
 
 def _meets_real_memory(operator: object, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
@@ -98,7 +117,7 @@ def rule_for(operator: OpOverload) -> Rule:
     if (
         out_parameters(operator) == ("out",)
         and (pure := without_out(operator))
-        and rule_for(pure) not in (defer, run_now)
+        and rule_for(pure) not in (_defer, run_now)
     ):
         return _into_out
     if (
@@ -109,7 +128,7 @@ def rule_for(operator: OpOverload) -> Rule:
         return compose
     if tags & _AT_ONCE or name in _MISTOLD or not (returns_tensors(operator) or written_parameters(operator)):
         return run_now
-    return defer
+    return _defer
 
 
 @function_rule(*[getattr(torch.linalg, name) for name in _LINEAR_ALGEBRA], torch.norm, torch.Tensor.norm)
@@ -170,7 +189,7 @@ def _batch_norm(operator: OpOverload, *arguments: Any) -> Any:
 @operator_rule(aten._fft_r2c.default, aten._fft_c2r.default)
 def _fourier(operator: OpOverload, tensor: RegionTensor, dimensions: list[int], *arguments: Any) -> Any:
     """But for the plainest case, the strides of the result depend on the library that torch was built with."""
-    plain = len(dimensions) == 1 and tensor.stride() == row_major(tensor.shape, tensor.dtype).strides
+    plain = len(dimensions) == 1 and _is_row_major(tensor)
     return (defer if plain else run_now)(operator, tensor, dimensions, *arguments)
 
 
