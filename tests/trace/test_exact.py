@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import regiontensor as rt
 from regiontensor.testing import assert_matches_eager, first_difference, random_tensor
@@ -159,3 +160,26 @@ def test_casts(old):
 def test_kernels_that_compute_in_one_byte(call, dtype):
     values = torch.tensor([-0.0, -0.0, 1.5, -2.0, -0.0]).repeat(1001).to(dtype)
     assert_matches_eager(lambda tensors: {"out": call(tensors["x"])}, {"x": values})
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: F.pad(x, (2,) * 4, "replicate"),
+        lambda x: F.pad(x, (2,) * 4, "reflect"),
+        lambda x: F.conv2d(x, x[:, :, :3, :3]),
+        lambda x: F.conv1d(x[:, :, 0], x[:, :, 1, :3]),
+        lambda x: F.max_pool1d(x.flatten(2), 2),
+        lambda x: torch.max_pool1d(x.flatten(2), 2),
+        lambda x: F.max_pool2d(x, 2),
+        lambda x: F.logsigmoid(x),
+        lambda x: x // x[0, 0].T,
+        lambda x: torch.ldexp(x, x.contiguous()),
+        lambda x: torch.fft.fft2(torch.complex(x, x), dim=(0, -1)),
+    ],
+)
+def test_results_of_channels_last_have_eagers_strides(call, opened):
+    real = torch.randn(4, 6, 12, 12, generator=torch.Generator().manual_seed(0))
+    expected, traced = (call(x.contiguous(memory_format=torch.channels_last)) for x in (real, opened(x=real)["x"]))
+    assert traced.stride() == expected.stride()
+    assert first_difference(rt.load({"sums": traced.sum(-1)})["sums"], expected.sum(-1)) is None

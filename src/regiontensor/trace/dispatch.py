@@ -51,8 +51,7 @@ _MISTOLD = frozenset(
 _MISTOLD_STRIDES = frozenset(
     {
         *("convolution", "reflection_pad2d", "reflection_pad3d", "replication_pad2d", "replication_pad3d"),
-        *("max_pool2d_with_indices", "nll_loss2d_forward", "log_sigmoid_forward", "native_dropout_backward"),
-        *("floor_divide", "ldexp", "_fft_c2c"),
+        *("nll_loss2d_forward", "log_sigmoid_forward", "native_dropout_backward", "floor_divide", "ldexp"),
     }
 )
 """The same, unless all operands are row-major. Strides decide the order in which a later reduction adds."""
@@ -154,6 +153,14 @@ def _product(function: Any, *arguments: Any, **keywords: Any) -> Any:
     return _whole(function, *arguments, **keywords) if batched else NotImplemented
 
 
+@function_rule(torch.max_pool1d, torch.nn.functional.max_pool1d)
+def _pool(function: Any, *arguments: Any, **keywords: Any) -> Any:
+    """For a subclass it takes another kernel, which keeps channels last where eager's does not."""
+    operands = tensors_in(*arguments, *keywords.values())
+    plain = all(_is_row_major(tensor) or (tensor.requires_grad and torch.is_grad_enabled()) for tensor in operands)
+    return NotImplemented if plain else run_now(function, *arguments, **keywords)
+
+
 @in_torch
 def _decompose(operator: OpOverload, *arguments: Any, **keywords: Any) -> Any:
     kernel = composite_kernel(operator) or portable_kernel(operator)
@@ -186,11 +193,12 @@ def _batch_norm(operator: OpOverload, *arguments: Any) -> Any:
     return run_now(operator, *arguments)  # as for `_MISTOLD`
 
 
-@operator_rule(aten._fft_r2c.default, aten._fft_c2r.default)
+@operator_rule(aten._fft_r2c.default, aten._fft_c2r.default, aten._fft_c2c.default)
 def _fourier(operator: OpOverload, tensor: RegionTensor, dimensions: list[int], *arguments: Any) -> Any:
-    """But for the plainest case, the strides of the result depend on the library that torch was built with."""
-    plain = len(dimensions) == 1 and _is_row_major(tensor)
-    return (defer if plain else run_now)(operator, tensor, dimensions, *arguments)
+    """But for the plainest cases, the strides of the result depend on the library that torch was built with."""
+    plain = len(dimensions) == 1, _is_row_major(tensor)
+    foretold = any(plain) if operator is aten._fft_c2c.default else all(plain)
+    return (defer if foretold else run_now)(operator, tensor, dimensions, *arguments)
 
 
 @operator_rule(aten.is_same_size.default)
