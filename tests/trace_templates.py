@@ -136,6 +136,7 @@ DEFERRED = _lines("""
     {floats}.sum({dim}) ; {floats}.sigmoid() ; {floats}[{box}].sigmoid_() ; {floats}.add({fitting}, alpha=0.3)
     {matrix}.float() @ {x}.float().T ; {floats}.nan_to_num().max({dim}) ; {floats}.maximum({y}) ; {floats}.cumsum({dim})
     {floats}.exp2() ; {floats}.norm() ; torch.fft.irfft(torch.fft.rfft({floats}.float().contiguous()))
+    torch.fft.ifft(torch.fft.rfft({floats}.float().contiguous())).real ; torch.max_pool1d({floats}.float(), 2)
 """)
 
 READ_AT_ONCE = _lines("""
