@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from regiontensor.plan.buffers import RAW, Temporaries, geometry_for
-from regiontensor.regions.expressions import Instruction
+from regiontensor.regions.expressions import Instruction, evaluate
 from regiontensor.regions.operations import Operation
 
 INDEX_BYTES = 8
@@ -104,9 +104,7 @@ def _table(instructions: Sequence[Instruction], reads: Sequence[torch.dtype], ke
     for place, read in enumerate(key):
         registers[read] = (numbers >> 8 * place).to(torch.uint8).view(reads[read])
     try:
-        for operation, inputs in instructions:
-            registers.append(operation.function(*[registers[register] for register in inputs]))
+        values = evaluate(instructions, registers)[-1].contiguous()
     except (IndexError, RuntimeError):
         return None
-    values: torch.Tensor = registers[-1].contiguous()
     return _TABLES.setdefault((values.dtype, values.view(torch.uint8).numpy().tobytes()), Table(values))

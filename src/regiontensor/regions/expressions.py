@@ -1,8 +1,11 @@
 """What a block computes from the elements that it reads."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from regiontensor.algebra.nest import CACHE_SIZE
 from regiontensor.regions.operations import Operation
@@ -50,3 +53,11 @@ def flatten(expression: Expression | None, read_count: int) -> tuple[Instruction
             registers[current] = read_count + len(instructions)
             instructions.append(Instruction(node.operation, tuple([registers[operand] for operand in operands])))
     return tuple(instructions)
+
+
+def evaluate(instructions: Iterable[Instruction], reads: Iterable[Any]) -> list[torch.Tensor]:
+    """All the registers, after running `instructions` on whole tensors. A read that none uses may be anything."""
+    registers = list(reads)
+    for operation, inputs in instructions:
+        registers.append(operation.function(*[registers[register] for register in inputs]))
+    return registers

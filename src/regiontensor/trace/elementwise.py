@@ -10,7 +10,7 @@ import torch
 from regiontensor.algebra.nest import CACHE_SIZE
 from regiontensor.internals import OpOverload, operator_path, out_parameters, parameters, without_out
 from regiontensor.regions.blocks import elementwise, then
-from regiontensor.regions.expressions import Expression, flatten
+from regiontensor.regions.expressions import Expression, evaluate, flatten
 from regiontensor.regions.layout import Layout, broadcast, row_major
 from regiontensor.regions.operations import BoundOperator, Operation, Slot, cast, map_arguments
 from regiontensor.regions.values import Value, dense
@@ -228,11 +228,9 @@ def _agrees_on_every_byte(expression: Expression, *reads: torch.dtype) -> bool:
     if len(reads) != 1 or reads[0].itemsize > 1:
         return False
     *earlier, (last, (operand,)) = flatten(expression, 1)
-    registers = [torch.arange(256, dtype=torch.uint8, device=CPU).view(reads[0])]
+    every_byte = torch.arange(256, dtype=torch.uint8, device=CPU).view(reads[0])
     try:
-        for operation, inputs in earlier:
-            registers.append(operation.function(*[registers[register] for register in inputs]))
-        values = registers[operand].expand(256).contiguous()
+        values = evaluate(earlier, [every_byte])[operand].expand(256).contiguous()
         vector, scalar = last.function(values), torch.cat([last.function(value) for value in values.split(1)])
     except (IndexError, RuntimeError):  # a byte that is no valid index or divisor, or a 0-d operand
         return False
