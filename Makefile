@@ -6,13 +6,16 @@ NEWEST = torch transformers
 # The tests run on every core, so that each of them should use one.
 PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -q -n auto --dist loadfile
 
-.PHONY: demo test lint benchmark test-bounds
+.PHONY: demo test test-peers lint benchmark test-bounds
 
 demo: .venv/has-pinned
 	.venv/bin/python docs/examples/demo.py
 
 test: .venv/has-dev
 	$(call PYTEST,.venv)
+
+test-peers: .venv/has-peers
+	$(call PYTEST,.venv) tests/peers
 
 lint: .venv/has-dev
 	.venv/bin/ruff check .

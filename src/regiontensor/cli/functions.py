@@ -3,18 +3,17 @@
 import inspect
 import os
 import re
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from inspect import Parameter
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import msgspec
 import torch
 
 from regiontensor.cli.failures import UsageError, users_code
+from regiontensor.cli.modules import run_file
 from regiontensor.trace.factories import tracing
 
 _PLAIN = {kind.__name__: kind for kind in (bool, int, float, str)}
@@ -29,7 +28,7 @@ class Function:
         path, _, name = reference.rpartition(":")
         if not path or not name.isidentifier():
             path, name = reference, "convert"
-        module = _run_file(os.path.expanduser(path))
+        module = run_file(os.path.expanduser(path))
         self.name = f"{path}:{name}"
         self._function: Callable[..., Any] = getattr(module, name, None)  # type: ignore[assignment]
         if not callable(self._function):
@@ -70,21 +69,6 @@ class Function:
                     "Make it return a flat dict from strings to tensors."
                 )
         return dict(result)
-
-
-def _run_file(path: str) -> ModuleType:
-    """As `python FILE` runs it, so that it can import its neighbours, but not under the name `__main__`."""
-    try:
-        code = Path(path).read_bytes()
-    except OSError as error:
-        raise UsageError(f"{path} cannot be read: {error.strerror}. Give --with FILE.py:FUNCTION.") from None
-    module = ModuleType(f"_conversion_{Path(path).stem}")
-    module.__file__ = os.path.abspath(path)
-    sys.modules[module.__name__] = module
-    sys.path.insert(0, os.path.dirname(module.__file__))
-    with users_code():
-        exec(compile(code, path, "exec"), vars(module))
-    return module
 
 
 def _parse(text: str, parameter: Parameter) -> Any:
