@@ -6,7 +6,7 @@ NEWEST = torch transformers
 # The tests run on every core, so that each of them should use one.
 PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -q -n auto --dist loadfile
 
-.PHONY: demo test test-peers lint benchmark test-bounds
+.PHONY: demo test test-peers test-conda lint benchmark test-bounds
 
 demo: .venv/has-pinned
 	.venv/bin/python docs/examples/demo.py
@@ -16,6 +16,11 @@ test: .venv/has-dev
 
 test-peers: .venv/has-peers
 	$(call PYTEST,.venv) tests/peers
+
+# conda-forge builds Python on an old C library, so its `os` lacks calls and constants that other builds have.
+test-conda: .venv-conda/has-test
+	.venv-conda/bin/python docs/examples/demo.py
+	$(call PYTEST,.venv-conda)
 
 lint: .venv/has-dev
 	.venv/bin/ruff check .
@@ -36,4 +41,9 @@ test-bounds:
 .venv/has-%: pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install -q -e '.[$*]'
+	touch $@
+
+.venv-conda/has-test: pyproject.toml
+	test -d .venv-conda || micromamba create -q -y -p ./.venv-conda --override-channels -c conda-forge python=3.11 pip
+	.venv-conda/bin/python -m pip install -q -e '.[pinned,test]'
 	touch $@

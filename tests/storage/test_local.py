@@ -1,12 +1,17 @@
+import ctypes
 import errno
 import mmap
 import os
 import pickle
 import sys
+from functools import cache
 
 import numpy as np
 import pytest
+import torch
+from stored import assert_holds, numbered
 
+import regiontensor as rt
 from regiontensor.errors import CheckpointError
 from regiontensor.storage import system
 from regiontensor.storage.local import LocalFile
@@ -37,6 +42,7 @@ def conditions(request, monkeypatch):
         monkeypatch.setattr(os, "preadv", lambda file, buffers, position: preadv(file, [buffers[0][:999]], position))
     if request.param == "portable":
         monkeypatch.setattr(system, "LINUX", False)
+        monkeypatch.setattr(system, "_libc", cache(system._libc.__wrapped__))
         monkeypatch.delattr(os, "preadv", raising=False)
 
 
@@ -57,6 +63,49 @@ def test_gather_takes_runs_in_any_order(file, conditions, count, length):
     with file.open() as reader:
         reader.gather(positions, length, found.data)
     assert found.tobytes() == b"".join(DATA[position : position + length] for position in positions)
+
+
+OPTIONAL = {
+    os: "O_DIRECT O_NONBLOCK POSIX_FADV_NORMAL POSIX_FADV_RANDOM POSIX_FADV_WILLNEED RWF_NOWAIT copy_file_range "
+    "posix_fadvise preadv pwrite sched_getaffinity",
+    mmap: "MADV_DONTNEED MADV_HUGEPAGE MAP_SHARED PROT_READ",
+}
+"""What some builds of Python lack."""
+
+
+def remove(monkeypatch, names):
+    for module, optional in OPTIONAL.items():
+        for name in set(optional.split()) & set(names):
+            monkeypatch.delattr(module, name, raising=False)
+
+
+@pytest.mark.parametrize("cached", [True, False])
+@pytest.mark.parametrize("name", sorted({*" ".join(OPTIONAL.values()).split(), *system._SIGNATURES}))
+def test_a_system_that_lacks_a_call_or_a_constant(tmp_path, monkeypatch, name, cached):
+    def look_up(library, symbol, look_up=ctypes.CDLL.__getitem__):
+        return look_up(library, "no_such_symbol" if symbol == name else symbol)
+
+    weight = numbered(1024, 1024)
+    torch.save({"weight": weight}, tmp_path / "model.pt")
+    remove(monkeypatch, [name])
+    monkeypatch.setattr(ctypes.CDLL, "__getitem__", look_up)
+    monkeypatch.setattr(system, "_libc", cache(system._libc.__wrapped__))
+    if not cached:
+        monkeypatch.setattr(system, "is_cached", lambda *_: False)
+    assert torch.equal(rt.open_checkpoint(tmp_path / "model.pt")["weight"][:, :8].materialize(), weight[:, :8])
+    rt.save_checkpoint(rt.open_checkpoint(tmp_path / "model.pt"), tmp_path / "first")
+    rt.save_checkpoint(rt.open_checkpoint(tmp_path / "first"), tmp_path / "second")
+    assert_holds(tmp_path / "second", {"weight": weight})
+
+
+@linux_only
+def test_the_kernel_is_used_whatever_python_was_built_with(file, tmp_path, monkeypatch):
+    remove(monkeypatch, " ".join(OPTIONAL.values()).split())
+    with open(tmp_path / "copy", "wb") as output, file.open() as reader:
+        assert reader.is_cached(0, len(DATA))
+        assert reader.send(0, 5, output.fileno(), 0)
+        assert system.gather_mapped(reader.descriptor, np.array([9, 0]), 1, (found := memoryview(bytearray(2))))
+    assert (tmp_path / "copy").read_bytes() + found == DATA[[0, 1, 2, 3, 4, 9, 0]].tobytes()
 
 
 def test_merged_ranges_skip_only_large_gaps():

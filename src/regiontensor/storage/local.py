@@ -77,9 +77,8 @@ class LocalReader(Reader):
         if not self._is_current():
             os.close(self.descriptor)
             raise changed(self.file.name)
-        if system.LINUX:
-            # We ask for all that we need. Readahead would fetch the shards of other ranks.
-            os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+        # We ask for all that we need. Readahead would fetch the shards of other ranks.
+        system.advise(self.descriptor, system.RANDOM)
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
@@ -101,7 +100,7 @@ class LocalReader(Reader):
 
     def read(self, position: int, buffers: Sequence[memoryview]) -> None:
         length = sum(map(len, buffers))
-        if length >= _DIRECT_SIZE and system.LINUX and not self.is_cached(position, length):
+        if length >= _DIRECT_SIZE and not self.is_cached(position, length):
             with suppress(OSError), system.bypassing_cache(self.descriptor):
                 if scatter(self._direct_pieces(position, position + length), buffers):
                     return
@@ -148,27 +147,20 @@ class LocalReader(Reader):
             return super().gather(positions, length, buffer)
         # Disks move whole pages, so a gap of less than one comes for free.
         spans = merge(positions, length, system.PAGE - 1)
-        if system.LINUX and not cached:
+        if not cached:
             for start, stop, _ in spans:
                 if stop - start < _DIRECT_SIZE:  # Have them all in flight before waiting for the first.
-                    os.posix_fadvise(self.descriptor, start, stop - start, os.POSIX_FADV_WILLNEED)
+                    system.advise(self.descriptor, system.WILL_NEED, start, stop - start)
         for span in spans:
             gather_range(self, span, positions, length, buffer)
 
     def send(self, position: int, length: int, descriptor: int, offset: int) -> bool:
-        if not hasattr(os, "copy_file_range"):
-            return False
         # The kernel copies a few pages at a time, and without readahead would wait for the disk at each.
-        os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_NORMAL)
-        done = 0
+        system.advise(self.descriptor, system.NORMAL)
         # Whatever stops the kernel, reading and writing either works or tells which of the two files is at fault.
-        with suppress(OSError):
-            while count := os.copy_file_range(
-                self.descriptor, descriptor, length - done, position + done, offset + done
-            ):
-                done += count
-        os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-        return done == length
+        sent = system.copy_range(self.descriptor, position, length, descriptor, offset)
+        system.advise(self.descriptor, system.RANDOM)
+        return sent
 
 
 def _read_some(descriptor: int, buffers: Sequence[memoryview], position: int) -> int:

@@ -1,11 +1,16 @@
-"""What the operating system offers beyond `os`. Outside Linux, each function gives the cautious answer."""
+"""What the operating system offers beyond `os`. Where a call is missing, each function gives the cautious answer.
+
+`os` and `mmap` have only what the C library had where Python was built, and conda-forge builds on a very old one. So
+newer calls come from the C library that is running, and Linux's constants are spelt out.
+"""
 
 import ctypes
+import errno
 import math
 import mmap
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -22,29 +27,65 @@ VECTOR_LIMIT = 1024
 
 HUGE_PAGE = 2 << 20
 
-_COLLAPSE = 25  # MADV_COLLAPSE, which kernels before 6.1 refuse
-_MAP_FAILED = ctypes.c_void_p(-1).value
+NORMAL, RANDOM, WILL_NEED = 0, 1, 3  # POSIX_FADV_*
+_DONT_NEED, _HUGE_PAGES, _COLLAPSE = 4, 14, 25  # MADV_*. Kernels before 6.1 refuse the last.
+_READABLE = _SHARED = 1  # PROT_READ and MAP_SHARED
+_NO_WAIT = 8  # RWF_NOWAIT
+
+_POINTER, _SIZE, _INT, _LONG = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_long
+_SIGNATURES = {  # The result, then the parameters.
+    "copy_file_range": (_LONG, _INT, _POINTER, _INT, _POINTER, _SIZE, _INT),
+    "madvise": (_INT, _POINTER, _SIZE, _INT),
+    "mincore": (_INT, _POINTER, _SIZE, _POINTER),
+    "mmap": (_LONG, _POINTER, _SIZE, _INT, _INT, _INT, _LONG),
+    "munmap": (_INT, _POINTER, _SIZE),
+    "posix_fadvise": (_INT, _INT, _LONG, _LONG, _INT),
+    "preadv2": (_LONG, _INT, _POINTER, _INT, _LONG, _INT),
+    "process_vm_writev": (_LONG, _INT, _POINTER, _SIZE, _POINTER, _SIZE, _SIZE),
+}
+
+
+def _unavailable(*_: object) -> int:
+    ctypes.set_errno(errno.ENOSYS)
+    return -1
 
 
 @cache
-def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None)
-    pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    libc.madvise.argtypes = [pointer, size, integer]
-    libc.mincore.argtypes = [pointer, size, pointer]
-    libc.mmap.argtypes = [pointer, size, integer, integer, integer, ctypes.c_long]
-    libc.mmap.restype = pointer
-    libc.munmap.argtypes = [pointer, size]
-    libc.process_vm_writev.argtypes = [integer, pointer, size, pointer, size, size]
-    libc.process_vm_writev.restype = ctypes.c_ssize_t
-    return libc
+def _libc(name: str) -> Callable[..., int]:
+    """A function of Linux's C library. One that is missing fails as it would on a kernel that lacks it."""
+    with suppress(OSError, AttributeError):
+        if LINUX:
+            function = ctypes.CDLL(None, use_errno=True)[name]
+            function.restype, *parameters = _SIGNATURES[name]
+            function.argtypes = parameters
+            return function
+    return _unavailable
+
+
+def advise(descriptor: int, advice: int, position: int = 0, length: int = 0) -> None:
+    """Say how a range of a file, or all of it, will be read. A file system is free to refuse."""
+    _libc("posix_fadvise")(descriptor, position, length, advice)
+
+
+def copy_range(source: int, position: int, length: int, destination: int, offset: int) -> bool:
+    """Have the kernel copy between two open files. False if it stops short, for whatever reason."""
+    copy, done = getattr(os, "copy_file_range", _copy_file_range), 0
+    with suppress(OSError):
+        while (count := copy(source, destination, length - done, position + done, offset + done)) > 0:
+            done += count
+    return done == length
+
+
+def _copy_file_range(source: int, destination: int, length: int, position: int, offset: int) -> int:
+    read, written = ctypes.byref(ctypes.c_int64(position)), ctypes.byref(ctypes.c_int64(offset))
+    return _libc("copy_file_range")(source, read, destination, written, length, 0)
 
 
 def advise_huge_pages(address: int, length: int) -> None:
     """Ask for huge pages within fresh memory, since faulting it in 4 KB at a time costs more than filling it."""
     start, stop = -(-address // PAGE) * PAGE, (address + length) // PAGE * PAGE
-    if LINUX and stop - start >= HUGE_PAGE:
-        _libc().madvise(start, stop - start, mmap.MADV_HUGEPAGE)
+    if stop - start >= HUGE_PAGE:
+        _libc("madvise")(start, stop - start, _HUGE_PAGES)
 
 
 def own_pages(size: int) -> NDArray[np.uint8]:
@@ -74,7 +115,7 @@ def back_with_huge_pages(allocations: list[tuple[int, int]]) -> None:
         advise_huge_pages(start, stop - start)
         for page in {joint - joint % HUGE_PAGE for joint in joints}:
             if start <= page and page + HUGE_PAGE <= stop:
-                _libc().madvise(page, HUGE_PAGE, _COLLAPSE)
+                _libc("madvise")(page, HUGE_PAGE, _COLLAPSE)
 
 
 @cache
@@ -85,9 +126,11 @@ def reuse_temporaries() -> None:
 
 def core_count() -> int:
     """The cores that this process may use, given its affinity and its container's quota."""
-    if not LINUX:
-        return os.cpu_count() or 1
-    return min([len(os.sched_getaffinity(0)), *_core_quotas()])
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        with suppress(OSError):
+            cores = len(os.sched_getaffinity(0))
+    return min([cores, *_core_quotas()])
 
 
 @cache
@@ -111,39 +154,38 @@ def _mapped(descriptor: int, start: int, stop: int) -> Iterator[int | None]:
     """The address of byte `start` of a mapping. Only the kernel may touch it: if the file shrank, we would crash."""
     skipped = start % PAGE
     length = stop - start + skipped
-    address = _libc().mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, start - skipped)
-    if address == _MAP_FAILED:
+    address = _libc("mmap")(None, length, _READABLE, _SHARED, descriptor, start - skipped)
+    if address == -1:
         yield None
         return
     try:
         yield address + skipped
     finally:
         # munmap would hold up every other thread's page faults while it drops the pages. This does not.
-        _libc().madvise(address, length, mmap.MADV_DONTNEED)
-        _libc().munmap(address, length)
+        _libc("madvise")(address, length, _DONT_NEED)
+        _libc("munmap")(address, length)
 
 
 def is_cached(descriptor: int, position: int) -> bool:
     """Whether the page cache is known to hold a byte. Asking may start a read of its page."""
-    if not LINUX:
+    byte = ctypes.c_ubyte()
+    if _libc("preadv2")(descriptor, (_SIZE * 2)(ctypes.addressof(byte), 1), 1, position, _NO_WAIT) >= 0:
+        return True
+    if ctypes.get_errno() == errno.EAGAIN:
         return False
-    try:
-        os.preadv(descriptor, [bytearray(1)], position, os.RWF_NOWAIT)
-    except BlockingIOError:
-        return False
-    except OSError:
-        # This file system has no RWF_NOWAIT. mincore comes second, as it calls every write-protected file cached.
-        page, resident = position - position % PAGE, ctypes.c_ubyte()
-        with _mapped(descriptor, page, page + 1) as address:
-            if address:
-                _libc().mincore(address, 1, ctypes.byref(resident))
-        return bool(resident.value & 1)
-    return True
+    # There is no RWF_NOWAIT here. mincore comes second, as it calls every write-protected file cached.
+    page = position - position % PAGE
+    with _mapped(descriptor, page, page + 1) as address:
+        if address:
+            _libc("mincore")(address, 1, ctypes.byref(byte))
+    return bool(byte.value & 1)
 
 
 @contextmanager
 def bypassing_cache(descriptor: int) -> Iterator[None]:
     """Within the block, reads go from the disk straight to aligned memory. Raises `OSError` where they cannot."""
+    if not (LINUX and hasattr(os, "O_DIRECT") and hasattr(os, "preadv")):  # The flag differs between processors.
+        raise OSError(errno.ENOSYS, "no direct reads")
     import fcntl
 
     fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
@@ -162,7 +204,7 @@ def gather_mapped(descriptor: int, positions: Positions, length: int, buffer: me
         runs = np.empty((count, 2), np.uintp)
         runs[:, 0], runs[:, 1] = positions + (address - start), length
         runs_address, buffer_address = runs.ctypes.data, np.frombuffer(buffer, np.uint8, count * length).ctypes.data
-        copy, process = _libc().process_vm_writev, os.getpid()
+        copy, process = _libc("process_vm_writev"), os.getpid()
         for first in range(0, count, VECTOR_LIMIT):
             batch = min(VECTOR_LIMIT, count - first)
             target = (ctypes.c_size_t * 2)(buffer_address + first * length, batch * length)
