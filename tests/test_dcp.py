@@ -235,6 +235,7 @@ def test_a_mistake_raises_before_anything_is_written(checkpoint, mistake, reader
     second, options, message = MISTAKES[mistake]
     target = {"first": torch.zeros(1, 3), "real": torch.zeros(2), "second": torch.zeros(5, 7)}
     converted = {"first": leaf("one", 1, 3), "real": torch.ones(2), "second": second}
+    converted = {name: tensor for name, tensor in converted.items() if tensor is not None}
     with pytest.raises(dcp.CheckpointException, match=message):
         dcp_load(target, converted, reader(str(checkpoint / "hf")), **options)
     assert not any(tensor.any() for tensor in target.values())
@@ -298,13 +299,43 @@ def test_a_stale_copy_that_the_reader_would_take_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(("reader", "kind"), [(dcp.HuggingFaceStorageReader, "hf"), (dcp.FileSystemReader, "dcp")])
-@pytest.mark.parametrize("change", [torch.neg, torch.Tensor.double, lambda tensor: tensor[None]])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t: {"five": -t["five"]},
+        lambda t: t | {"q": t["q"].index_fill(0, torch.tensor(15), 0)},
+        lambda t: {"renamed": t["five"]},
+    ],
+)
 def test_a_reader_of_another_checkpoint_is_not_ignored(checkpoint, tmp_path, reader, kind, change):
-    write(tmp_path, {"five": change(originals()["five"])})
+    write(tmp_path, change(originals()))
     target = {"five": torch.zeros(5, 7)}
-    with pytest.raises(dcp.CheckpointException, match="other values for 'five'"):
+    with pytest.raises(dcp.CheckpointException, match=f"no file that {reader.__name__} is known to read"):
         dcp_load(target, rt.open_checkpoint(checkpoint / kind), reader(str(tmp_path / kind)))
     assert not target["five"].any()
+
+
+@pytest.mark.parametrize(("reader", "kind"), [(dcp.HuggingFaceStorageReader, "hf"), (dcp.FileSystemReader, "dcp")])
+def test_a_reader_of_the_opened_files_may_spell_their_path_otherwise(checkpoint, tmp_path, monkeypatch, reader, kind):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "link").symlink_to(checkpoint / kind)
+    dcp_load(target := {"five": torch.zeros(5, 7)}, rt.open_checkpoint(checkpoint / kind), reader("link"))
+    assert_same(target, {"five": originals()["five"]})
+
+
+def test_a_reader_whose_files_are_unknown_is_refused(checkpoint):
+    with pytest.raises(dcp.CheckpointException, match="no file that MemoryReader is known to read"):
+        dcp_load({"five": torch.zeros(5, 7)}, rt.open_checkpoint(checkpoint / "hf"), MemoryReader(originals()))
+
+
+@pytest.mark.parametrize("name", ["other", "five"])
+def test_a_reader_may_supply_only_plain_values_unless_it_has_the_tensors_too(checkpoint, tmp_path, name):
+    dcp.save({"step": 7, name: torch.ones(5, 7)}, checkpoint_id=tmp_path)
+    target = {"five": torch.zeros(5, 7), "step": 0}
+    with pytest.raises(dcp.CheckpointException, match="no file that") if name == "five" else nullcontext():
+        dcp_load(target, rt.open_checkpoint(checkpoint / "hf"), dcp.FileSystemReader(tmp_path))
+    assert target["step"] == 7 * (name == "other")
+    assert torch.equal(target["five"], originals()["five"] * (name == "other"))
 
 
 @pytest.mark.parametrize("kind", ["hf", "dcp"])

@@ -1,6 +1,7 @@
 """`load_into` in one process, and the mistakes that it refuses."""
 
 import copy
+import dataclasses
 import subprocess
 import sys
 import weakref
@@ -50,7 +51,7 @@ def test_a_module_is_filled_in_its_own_memory(store):
 def test_nested_state_dicts_views_and_casts(store):
     tensors = store({"w": numbered(4, 6) / 7})
     backing = torch.full((6, 9), -1.0)
-    target = {"a": {"b": backing[:, 1::2]}, "list": [torch.empty(6, dtype=torch.bfloat16)], "step": 3}
+    target = {"a": {"b": backing[:, 1::2]}, "list": [torch.empty(6, dtype=torch.bfloat16)]}
     rt.load_into(target, {"a.b": tensors["w"].t(), "list": [tensors["w"][2] * 3]})
     expected = torch.full((6, 9), -1.0)
     expected[:, 1::2] = (numbered(4, 6) / 7).t()
@@ -131,57 +132,63 @@ def test_buffers_that_come_beside_the_tensors_are_filled(store, device):
     assert torch.equal(model.head.angles, numbered(3))
 
 
-class Halves(nn.Module):
-    """Its state dict holds copies, under other names."""
-
-    def __init__(self):
-        super().__init__()
-        self.weight = nn.Parameter(torch.zeros(4, 2))
-        self.register_state_dict_post_hook(lambda _, state, *rest: self.split(state))
-        self.register_load_state_dict_pre_hook(lambda _, state, *rest: self.join(state))
-
-    def split(self, state):
-        state["top"], state["bottom"] = (half.detach().clone() for half in state.pop("weight").chunk(2))
-
-    def join(self, state):
-        state["weight"] = torch.cat([state.pop("top"), state.pop("bottom")])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_meta_attribute_is_missing_until_it_gets_a_value(store, hooked):
+    model, tensors = on_meta(tied), store({"embed.weight": numbered(6, 4)})
+    model.head.mask, model.head.turned = torch.empty(3, device="meta"), model.head.weight.detach().t()
+    if hooked:
+        model.head.register_load_state_dict_pre_hook(lambda *_: None)
+    with pytest.raises(rt.CheckpointError, match=r"in no state dict: 'head.mask'\nBuild"):
+        rt.load_into(model, tensors)
+    rt.load_into(model, tensors | {"head.mask": numbered(3)})
+    assert torch.equal(model.head.mask, numbered(3))
+    assert torch.equal(model.head.turned, numbered(6, 4).t())
 
 
-def test_copies_made_by_a_hook_reach_the_module(store):
-    model, tensors = Halves(), store({"bottom": numbered(2, 2)})
-    assert rt.load_into(model, tensors, strict=False).missing_keys == ["top"]
-    assert torch.equal(model.weight, torch.cat([torch.zeros(2, 2), numbered(2, 2)]))
-    with pytest.raises(rt.CheckpointError, match="hook"):
-        rt.load_into(on_meta(Halves), tensors, strict=False)
+def test_values_that_are_no_tensors_are_assigned(store):
+    def state(lr, betas, step, best):
+        return {"w": torch.zeros(2), "groups": [{"lr": lr, "betas": betas}], "step": step, "best": best}
+
+    target, given = state(1e-3, (0, 0), 0, None), state(0.05, (0.9, 0.99), 7, store({"b": numbered(2)})["b"])
+    plan = rt.RemapLoadPlanner(given).plan(target)
+    assert target["step"] == 0
+    plan.execute()
+    assert (target["groups"], target["step"], target["best"].numpy().tolist()) == (given["groups"], 7, [0, 1])
+    assert not isinstance(target["best"], rt.RegionTensor)
+    assert rt.load_into({"lr": 1e-3}, {"rate": 0.05}, strict=False) == (["lr"], ["rate"])
 
 
-def test_a_copy_that_was_not_filled_does_not_undo_a_tied_load(store):
-    model = tied()
-    model.register_state_dict_post_hook(lambda _, state, *rest: state.update({k: t.clone() for k, t in state.items()}))
-    rt.load_into(model, store({"embed.weight": numbered(6, 4)}), strict=False)
-    assert torch.equal(model.head.weight, numbered(6, 4))
+@dataclasses.dataclass
+class ShardedTensor:
+    data: torch.Tensor
 
 
-def test_a_replaced_meta_parameter_beside_copies(store):
-    model = Halves()
-    model.line = nn.Linear(2, 2, bias=False, device="meta")
-    view = model.line.weight[0]
-    rt.load_into(model, store(dict.fromkeys(["top", "bottom", "line.weight"], numbered(2, 2))))
-    assert view.is_meta and torch.equal(model.line.weight, numbered(2, 2))
+@pytest.mark.parametrize(
+    ("entry", "given", "message"),
+    [
+        (ShardedTensor(torch.zeros(2)), {"w": torch.ones(2)}, "'w' is a ShardedTensor"),
+        (ShardedTensor(torch.zeros(2)), {}, "'w' is a ShardedTensor"),
+        ([ShardedTensor(torch.zeros(2))], {}, "'w' is a list"),
+        (torch.optim.SGD([torch.zeros(1)]), {"w": {"state": {}}}, "'w' is a SGD"),
+        (object(), {"w": torch.ones(2)}, "'w' is a object"),
+        (torch.zeros(()), {"w": 0.5}, "'w' is a float, but its destination is a tensor"),
+        ((torch.zeros(2), 1), {"w": (torch.ones(2), 2)}, "'w.1' cannot be assigned"),
+    ],
+)
+def test_an_entry_that_cannot_take_its_value_is_refused(entry, given, message):
+    with pytest.raises(rt.CheckpointError, match=message):
+        rt.load_into({"w": entry}, given, strict=False)
 
 
-def test_extra_state_that_is_a_tensor_reaches_the_module():
-    class Counting(nn.Module):
-        count = 0
-
-        def get_extra_state(self):
-            return torch.tensor(self.count)
-
-        def set_extra_state(self, state):
-            self.count = state.item()
-
-    rt.load_into(model := Counting(), {"_extra_state": torch.tensor(5)})
-    assert model.count == 5
+@pytest.mark.parametrize("build", [tied, network])
+def test_a_plan_notices_that_its_module_has_other_tensors(store, build):
+    model = build()
+    plan = rt.RemapLoadPlanner(store(build().state_dict())).plan(model)
+    plan.execute()
+    plan.execute()
+    model.load_state_dict(build().state_dict(), assign=True)
+    with pytest.raises(rt.CheckpointError, match="after the plan was made"):
+        plan.execute()
 
 
 def test_a_module_inside_a_dict_is_not_passed_over():

@@ -3,14 +3,17 @@
 import contextlib
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
+from torch._C import _TensorMeta as TensorType
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["OpOverload"]
+__all__ = ["OpOverload", "TensorType"]
 
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 negative_view = torch._neg_view
@@ -26,6 +29,9 @@ set_negative = torch._C._set_neg
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 without_overrides = torch._C.DisableTorchFunction
 """Switches off modes too, such as `tracing()` and `with torch.device(...)`."""
+
+PARAMETER_MARK = "_is_param"
+"""The attribute that `nn.Parameter` sets on a tensor of a subclass, which keeps its class."""
 
 push_mode = torch._C._push_on_torch_dispatch_stack
 pop_mode = torch._C._pop_torch_dispatch_stack
@@ -167,12 +173,86 @@ def like(old: Any, values: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def run_load_hooks(module: torch.nn.Module, keys: object) -> None:
-    """What `load_state_dict` runs when it is done, children first. FSDP learns of new memory this way."""
-    for child in module.children():
-        run_load_hooks(child, keys)
-    for hook in module._load_state_dict_post_hooks.values():
-        hook(module, keys)
+class Members(NamedTuple):
+    """What a module and its descendants hold, by path, in the order of `load_state_dict`."""
+
+    modules: dict[str, torch.nn.Module]
+    """By the prefix of their keys."""
+
+    absent: set[str]
+    """The prefixes of children that are None."""
+
+    saved: dict[str, torch.Tensor]
+    unsaved: dict[str, torch.Tensor]
+    """Non-persistent buffers, and plain attributes on the meta device."""
+
+
+def members(root: torch.nn.Module) -> Members:
+    modules, absent, saved, unsaved = found = Members({}, set(), {}, {})
+
+    def visit(module: torch.nn.Module, prefix: str) -> None:
+        modules[prefix], parameters = module, module._parameters
+        for name, parameter in parameters.items():
+            if parameter is not None:
+                saved[prefix + name] = parameter
+        for name, buffer in module._buffers.items():
+            if buffer is not None:
+                (unsaved if name in module._non_persistent_buffers_set else saved)[prefix + name] = buffer
+        attributes = vars(module)
+        for name in sorted(attributes.keys() - _MODULE_ATTRIBUTES):
+            if isinstance(attribute := attributes[name], torch.Tensor) and attribute.is_meta:
+                # `weight_norm`, `spectral_norm` and `prune` compute theirs again before each call.
+                if f"{name}_v" not in parameters and f"{name}_orig" not in parameters:
+                    unsaved[prefix + name] = attribute
+        for name, child in module._modules.items():
+            if child is None:
+                absent.add(f"{prefix}{name}.")
+            else:
+                visit(child, f"{prefix}{name}.")
+
+    visit(root, "")
+    return found
+
+
+_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
+EXTRA_STATE = torch.nn.modules.module._EXTRA_STATE_KEY_SUFFIX
+
+
+def load_hooks(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The hooks that run before and after `load_state_dict`."""
+    return module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks
+
+
+def is_fsdp_hook(hook: object) -> bool:
+    """Whether it is one of FSDP2's, which take no notice of their arguments."""
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp._fully_shard")
+
+
+def is_overridden(module: torch.nn.Module, method: str) -> bool:
+    return method in vars(module) or getattr(type(module), method) is not getattr(torch.nn.Module, method)
+
+
+def customises_loading(module: torch.nn.Module) -> bool:
+    """Whether loading a parent runs code of this module's own, other than FSDP2's."""
+    before, after = load_hooks(module)
+    if (before or after) and not all(map(is_fsdp_hook, [*before.values(), *after.values()])):
+        return True
+    return is_overridden(module, "_load_from_state_dict") or is_overridden(module, "set_extra_state")
+
+
+def with_versions(state: Any, original: object) -> Any:
+    """The `OrderedDict` `state`, with the versions of modules that `state_dict()` attached to `original`."""
+    if hasattr(original, "_metadata"):
+        state._metadata = original._metadata
+    return state
+
+
+def running_reader() -> object:
+    """The storage reader of the `dcp.load` that is running, if any. A planner is not told which it is."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != "torch.distributed.checkpoint.state_dict_loader":
+        frame = frame.f_back
+    return frame and frame.f_locals.get("storage_reader")
 
 
 @contextlib.contextmanager

@@ -2,13 +2,16 @@
 
 import difflib
 import heapq
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 _LISTED = 8
 _COMPARED = 100
+
+Owners = dict[str, tuple[Any, Any]]
+"""For a dotted key, the container of its entry and the entry's own key."""
 
 
 class Keys(NamedTuple):
@@ -26,23 +29,48 @@ def check_dict(tensors: object) -> None:
         raise TypeError(f"Expected a dict of tensors, not a {type(tensors).__name__}.{way_out}")
 
 
-def flattened(state: Mapping[Any, Any]) -> dict[str, torch.Tensor]:
-    """The tensors of nested dicts and lists, under dotted keys."""
-    found: dict[str, torch.Tensor] = {}
+def _has_parts(name: str, entry: object) -> bool:
+    """As `dcp.save` divides them: a list of plain values is one value."""
+    if isinstance(entry, list | tuple):
+        return any(isinstance(part, torch.Tensor) or _has_parts(name, part) for part in entry)
+    return isinstance(entry, Mapping)
 
-    def visit(entries: Iterable[tuple[Any, Any]], prefix: str) -> None:
-        for key, entry in entries:
-            if isinstance(entry, torch.Tensor):
-                if found.setdefault(name := f"{prefix}{key}", entry) is not entry:
-                    raise ValueError(f"Two entries have the dotted key {name!r}. Rename one.")
-            elif isinstance(entry, Mapping | list | tuple):
-                visit(entry.items() if isinstance(entry, Mapping) else enumerate(entry), f"{prefix}{key}.")
-            elif isinstance(entry, torch.nn.Module):
-                raise TypeError(f"'{prefix}{key}' is a module inside a dict. Pass it alone, or its `state_dict()`.")
+
+def flattened(
+    state: Mapping[Any, Any], owners: Owners | None = None, is_nested: Callable[[str, Any], bool] = _has_parts
+) -> dict[str, Any]:
+    """The entries of nested dicts and lists, under dotted keys. Those that are no tensors are added to `owners`."""
+    found: dict[str, Any] = {}
+
+    def visit(owner: Any, prefix: str) -> None:
+        for key, entry in owner.items() if isinstance(owner, Mapping) else enumerate(owner):
+            name = f"{prefix}{key}"
+            if not isinstance(entry, torch.Tensor):
+                if isinstance(entry, Mapping | list | tuple) and is_nested(name, entry):
+                    visit(entry, f"{name}.")
+                    continue
+                if isinstance(entry, torch.nn.Module):
+                    raise TypeError(f"{name!r} is a module inside a dict. Pass it alone, or its `state_dict()`.")
+                if owners is not None:
+                    owners[name] = owner, key
+            if found.setdefault(name, entry) is not entry:
+                raise ValueError(f"Two entries have the dotted key {name!r}. Rename one.")
 
     check_dict(state)
-    visit(state.items(), "")
+    visit(state, "")
     return found
+
+
+def mismatch(keys: Keys, wanted: Collection[str], given: Collection[str], unsaved: Collection[str] = ()) -> str:
+    """Why a strict load is refused. `unsaved` names the tensors of a module that its state dict leaves out."""
+    missing = [name for name in keys.missing_keys if name not in unsaved]
+    lines = ["The keys do not match. Pass strict=False to load those that do."]
+    lines += listed("Missing", missing, keys.unexpected_keys or given)
+    lines += listed("Unexpected", keys.unexpected_keys, missing or wanted)
+    if valueless := [name for name in keys.missing_keys if name in unsaved]:
+        lines += listed("On the meta device, and in no state dict", valueless, ())
+        lines.append("Build such non-persistent buffers and attributes on a real device, or pass their values by name.")
+    return "\n".join(lines)
 
 
 def listed(kind: str, names: list[str], others: Collection[str]) -> list[str]:

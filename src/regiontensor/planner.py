@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,17 +15,21 @@ from torch.futures import Future
 from regiontensor.checkpoint import fresh_outputs
 from regiontensor.collective import together
 from regiontensor.dcp.delivery import Delivery, sources_of
-from regiontensor.dcp.leaves import in_checkpoint
+from regiontensor.dcp.leaves import check_reader, in_checkpoint
 from regiontensor.errors import CheckpointError
 from regiontensor.exchange import SharedPlan
-from regiontensor.filling import Device, Filling, Target
-from regiontensor.internals import without_overrides
+from regiontensor.filling.copies import Device
+from regiontensor.filling.module import memory_of
+from regiontensor.filling.state_dict import StateDictFilling
+from regiontensor.filling.targets import Target, filling_of, plan_of
+from regiontensor.internals import running_reader, without_overrides
 from regiontensor.keys import flattened, listed
 from regiontensor.pauses import without_collection
 from regiontensor.plan.plan import Plan, Progress
 from regiontensor.regions.sources import Source
 from regiontensor.trace.tensor import RegionTensor, current
 
+_Finish = Callable[[Mapping[str, torch.Tensor]], None]
 _NEEDS_PLANNER = "RemapStorageReader needs `planner=RemapLoadPlanner(tensors)`."
 
 
@@ -58,8 +62,9 @@ class RemapLoadPlanner(LoadPlanner):
         """The plan of `load_into(target, tensors)`, or with no target that of `load(tensors)`. It reads no data."""
         if target is None:
             return Plan(fresh_outputs(self._tensors, device), **self._options)
-        filling = Filling(target, self._tensors, strict, device)
-        return Plan(filling.outputs, finish=filling.finish, **self._options)
+        filling = filling_of(target, self._tensors, strict, device)
+        finish = _unless_moved(target, filling.finish) if isinstance(target, torch.nn.Module) else filling.finish
+        return Plan(filling.outputs, finish=finish, **self._options)
 
     def set_up_planner(
         self, state_dict: dict[str, Any], metadata: Metadata | None = None, is_coordinator: bool = False
@@ -75,30 +80,31 @@ class RemapLoadPlanner(LoadPlanner):
             with together(reader.group):
                 self._match()
                 leaves = in_checkpoint(reader.path, self._sources())
-            self._plan = self._filling.plan(reader.group, leaves=leaves, **self._options)
+            self._plan = plan_of(self._filling, reader.group, leaves=leaves, **self._options)
             return LoadPlan([])
         with without_overrides(), without_collection():
-            stored, none = self._match(), torch.Size([0])
-            self._delivery = Delivery(self._filling.outputs, self._metadata, self._sources, **self._options)
+            entries, none = self._metadata.state_dict_metadata, torch.Size([0])
+            self._match({name for name, entry in entries.items() if isinstance(entry, BytesStorageMetadata)})
+            stored = self._filling.awaited
+            check_reader(running_reader(), self._metadata, self._sources(), bool(stored))
+            self._delivery = Delivery(self._filling.outputs, self._metadata, **self._options)
             objects = [
                 ReadItem(LoadItemType.BYTE_IO, index, none, index, none, none) for index in map(MetadataIndex, stored)
             ]
             return LoadPlan(self._delivery.items() + objects)
 
-    def _match(self) -> list[str]:
-        """Find a value for each entry of the state dict. Gives the keys of the objects that the reader is to supply."""
-        self._filling = filling = Filling(self._state_dict, self._tensors, strict=False)
-        self._objects = {name: (owner, key) for name, owner, key in _objects(self._state_dict)}
-        self._given = {name: owner[key] for name, owner, key in (_objects(self._tensors) if self._objects else ())}
-        wanted, entries = self._objects.keys() - self._given.keys(), self._metadata.state_dict_metadata
-        stored = {name for name in wanted if isinstance(entries.get(name), BytesStorageMetadata)}
-        lines = listed("Missing", filling.keys.missing_keys, filling.keys.unexpected_keys)
-        if absent := sorted(wanted - stored):
-            lines += listed("Missing, and not a tensor", absent, self._given.keys() - self._objects.keys())
-            lines.append("Put such values beside the converted tensors, or use a reader that has them.")
-        if lines and not self._allow_partial_load:
+    def _match(self, supplied: Collection[str] = ()) -> None:
+        """Find a value for each entry of the state dict. The reader can supply those that are `supplied`."""
+        with without_collection():
+            self._filling = StateDictFilling(self._state_dict, self._tensors, strict=False, supplied=supplied)
+        missing, unexpected = self._filling.keys
+        if missing and not self._allow_partial_load:
+            entries = flattened(self._state_dict)
+            lines = listed("Missing", [name for name in missing if torch.is_tensor(entries[name])], unexpected)
+            if absent := [name for name in missing if not torch.is_tensor(entries[name])]:
+                lines += listed("Missing, and not a tensor", absent, unexpected)
+                lines.append("Put such values beside the converted tensors, or use a reader that has them.")
             raise CheckpointError("\n".join(["Pass allow_partial_load=True to load only the keys that match.", *lines]))
-        return sorted(stored)
 
     def _sources(self) -> Iterator[Source]:
         """All that the conversion reads, on this rank or on another."""
@@ -110,17 +116,13 @@ class RemapLoadPlanner(LoadPlanner):
         return global_plan
 
     def finish_plan(self, central_plan: LoadPlan) -> LoadPlan:
-        for name in self._objects.keys() & self._given.keys():
-            owner, key = self._objects[name]
-            owner[key] = self._given[name]
         if self._delivery is not None:
             self._filling.finish({})
             self._delivery.begin()
         return central_plan
 
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
-        owner, key = self._objects[read_item.dest_index.fqn]
-        owner[key] = torch.load(value, weights_only=True)
+        self._filling.assign(read_item.dest_index.fqn, torch.load(value, weights_only=True))
 
     def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
         assert self._delivery is not None
@@ -131,19 +133,19 @@ class RemapLoadPlanner(LoadPlanner):
         self._delivery.commit(read_item, tensor)
 
 
-def _objects(state: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """The dotted key, container and own key of each entry that is no tensor, as `dcp.save` divides them."""
-    for key, entry in state.items() if isinstance(state, Mapping) else enumerate(state):
-        if _has_parts(entry):
-            yield from _objects(entry, f"{prefix}{key}.")
-        elif not isinstance(entry, torch.Tensor) and not flattened({"": entry}):
-            yield f"{prefix}{key}", state, key
+def _unless_moved(module: torch.nn.Module, finish: _Finish) -> _Finish:
+    """`finish`, for a plan that may run after `module` has got other tensors than those that it writes."""
+    planned = memory_of(module)
 
+    def checked(loaded: Mapping[str, torch.Tensor]) -> None:
+        nonlocal planned
+        if (now := memory_of(module)) != planned:
+            name = next(name for name in planned | now if planned.get(name) != now.get(name))
+            raise CheckpointError(f"{name!r} was moved, cast or replaced after the plan was made. Make a new plan.")
+        finish(loaded)
+        planned = memory_of(module)
 
-def _has_parts(entry: object) -> bool:
-    if isinstance(entry, list):
-        return any(isinstance(part, torch.Tensor) or _has_parts(part) for part in entry)
-    return isinstance(entry, Mapping)
+    return checked
 
 
 class _Entries(dict[str, Any]):

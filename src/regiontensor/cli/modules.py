@@ -1,11 +1,24 @@
-"""Running the file that holds the user's function."""
+"""Running the file that holds the user's function, and the user's modules that it imports.
 
+No metaclass reaches `type(w) is torch.Tensor`, so in their code the operands of `is` go through `eager_type`.
+"""
+
+import ast
 import os
+import site
 import sys
+import sysconfig
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 
 from regiontensor.cli.failures import UsageError, users_code
+from regiontensor.trace.eager_types import eager_type
+
+_EAGER_TYPE = "__eager_type__"
+_LIBRARIES = ("torch", "regiontensor")
+"""Not the user's, even where they are installed from a checkout."""
 
 
 def run_file(path: str) -> ModuleType:
@@ -18,6 +31,50 @@ def run_file(path: str) -> ModuleType:
     module.__file__ = os.path.abspath(path)
     sys.modules[module.__name__] = module
     sys.path.insert(0, os.path.dirname(module.__file__))
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder())
+    vars(module)[_EAGER_TYPE] = eager_type
     with users_code():
-        exec(compile(code, path, "exec"), vars(module))
+        exec(_compiled(code, path), vars(module))
     return module
+
+
+def _compiled(source: bytes, path: str) -> CodeType:
+    tree = ast.parse(source, path)
+    for node in list(ast.walk(tree)):
+        if isinstance(node, ast.Compare) and any(isinstance(each, ast.Is | ast.IsNot) for each in node.ops):
+            operands = [node.left, *node.comparators]
+            if sum(not isinstance(operand, ast.Constant) for operand in operands) > 1:
+                node.left, *node.comparators = map(_as_in_eager, operands)
+    return compile(tree, path, "exec", dont_inherit=True)
+
+
+def _as_in_eager(operand: ast.expr) -> ast.expr:
+    function = ast.copy_location(ast.Name(_EAGER_TYPE, ast.Load()), operand)
+    return ast.copy_location(ast.Call(function, [operand], []), operand)
+
+
+class _Loader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        """Cached bytecode is neither read nor written: plain Python shares it."""
+        return _compiled(self.get_data(self.path), self.path)
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)[_EAGER_TYPE] = eager_type
+        super().exec_module(module)
+
+
+class _Finder:
+    """Finds what Python's own finder does, and gives `_Loader` the source files that are not installed."""
+
+    def __init__(self) -> None:
+        places = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+        self._installed = tuple([os.path.join(os.path.realpath(place), "") for place in places])
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target)
+        if spec and type(loader := spec.loader) is SourceFileLoader and name.partition(".")[0] not in _LIBRARIES:
+            directory = os.path.join(os.path.realpath(os.path.dirname(loader.path)), "")
+            if not directory.startswith(self._installed):
+                spec.loader = _Loader(name, loader.path)
+        return spec

@@ -1,11 +1,11 @@
 """A load whose leaves come through someone else's storage reader, in that reader's order and on its threads."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
 from regiontensor.algebra.cover import covers
@@ -13,18 +13,14 @@ from regiontensor.dcp.leaves import ReaderChunk, in_metadata
 from regiontensor.dcp.requests import Request, Requests
 from regiontensor.errors import CheckpointError
 from regiontensor.internals import without_overrides
-from regiontensor.plan.destinations import Fresh, Memory, Room, writable_bytes
+from regiontensor.plan.destinations import Memory, Room, writable_bytes
 from regiontensor.plan.plan import BUFFER_SIZE, Plan
 from regiontensor.plan.schedule import Output
 from regiontensor.regions.blocks import Block
 from regiontensor.regions.deferred import all_blocks, calls_of
-from regiontensor.regions.layout import layout_of, row_major
-from regiontensor.regions.sources import Chunks, Extent, Source
-from regiontensor.regions.values import Value, whole
+from regiontensor.regions.layout import layout_of
+from regiontensor.regions.sources import Extent, Source
 from regiontensor.storage.spool import Spool
-
-_SAMPLE_LENGTH = 256
-_LARGEST_SAMPLED_CHUNK = 16 << 20
 
 
 class _Unconverted(torch.Tensor):
@@ -48,23 +44,18 @@ class _Unconverted(torch.Tensor):
 class Delivery:
     """Plans every output, and evaluates each part as soon as its last box has arrived.
 
-    Args:
-        used: Gives all that the conversion reads, on this rank or on another.
-        options: For each `Plan`.
+    `options` are for each `Plan`.
     """
 
-    def __init__(
-        self, outputs: Iterable[Output], metadata: Metadata, used: Callable[[], Iterable[Source]], **options: Any
-    ) -> None:
-        self._options, self._used = options, used
+    def __init__(self, outputs: Iterable[Output], metadata: Metadata, **options: Any) -> None:
+        self._options = options
         self._budget = (options["buffer_size"] or BUFFER_SIZE) // 2
-        own, doubtful, placed, stored = [], [], [], []
+        own, doubtful, placed = [], [], []
         for output in outputs:
             name, value, tensor = output
             assert isinstance(tensor, torch.Tensor)
             blocks = value.blocks_at(tensor.stride(), int(tensor.storage_offset()))
-            sources = sources_of(blocks)
-            if any(source.origin is None for source in sources):
+            if any(source.origin is None for source in sources_of(blocks)):
                 memory = Memory(layout_of(tensor), tensor.device, tensor)
                 memory.prepare()
                 placed.append((name, blocks, tensor.detach()))
@@ -72,14 +63,11 @@ class Delivery:
                     doubtful.append(output)
             else:
                 own.append(output)
-                stored += sources
         leaves = in_metadata(metadata)
         Plan(doubtful, leaves=leaves, **options)  # never run: it checks deferred calls, and that all is written once
-        slices = _slices(metadata)
-        requests = Requests(placed, leaves, slices, self._budget)
+        requests = Requests(placed, leaves, _slices(metadata), self._budget)
         self._own = Plan([*own, *requests.independent], **options)
-        self._samples = {} if placed else dict(_samples(stored, metadata, slices))
-        self._requests = [*requests.requests, *self._samples]
+        self._requests = requests.requests
         self._staging: dict[Request, torch.Tensor] = {}
         self._spools: dict[Request, Spool] = {}
         self._held = 0
@@ -100,9 +88,8 @@ class Delivery:
         ]
 
     def begin(self) -> None:
-        """Write what needs nothing from the reader, unless samples must be compared first."""
-        if not self._samples:
-            self._own.execute()
+        """Write what needs nothing from the reader."""
+        self._own.execute()
 
     def resolve(self, item: ReadItem) -> torch.Tensor:
         request = self._request(item)
@@ -124,10 +111,7 @@ class Delivery:
                 return
             # Plans start threads of their own, and deferred calls set the default dtype of the whole process.
             with self._lock:
-                if request in self._samples:
-                    self._compare(request, self._staging.pop(request))
-                else:
-                    self._arrive(request, self._staging.pop(request).view(-1))
+                self._arrive(request, self._staging.pop(request).view(-1))
 
     def _request(self, item: ReadItem) -> Request:
         assert item.dest_index.index is not None
@@ -151,19 +135,6 @@ class Delivery:
             request.source.origin = Extent(file, 0)
             self._held -= request.nbytes
 
-    def _compare(self, request: Request, found: torch.Tensor) -> None:
-        expected = Plan([("sample", self._samples[request], Fresh())]).execute()["sample"]
-        same = (expected.shape, expected.dtype) == (found.shape, found.dtype)
-        same = same and writable_bytes(expected) == writable_bytes(found)
-        if not same and all(source.origin is not None for source in self._used()):
-            raise CheckpointError(
-                f"The reader has other values for {request.chunk.name!r} than the checkpoint that was opened, and "
-                "opened tensors always come from their own files. To load the reader's checkpoint, open that one or "
-                "convert leaves made by `RegionTensor.leaf`. To load the opened one, use RemapStorageReader()."
-            )
-        del self._samples[request]
-        self.begin()
-
 
 def sources_of(blocks: Sequence[Block]) -> list[Source]:
     return [source for block in all_blocks(blocks) for source in block.sources]
@@ -180,32 +151,3 @@ def _slices(metadata: Metadata) -> bool:
     """A reader that records the byte offset of each chunk, as `FileSystemReader` does, loads chunks whole."""
     places = metadata.storage_data
     return not (isinstance(places, dict) and hasattr(next(iter(places.values()), None), "offset"))
-
-
-def _samples(stored: list[Source], metadata: Metadata, slices: bool) -> Iterator[tuple[Request, Value]]:
-    """A few elements of the smallest tensor of each rank, as the reader has them and as the opened files do.
-
-    A reader that supplies no leaf is meant to hold the opened checkpoint. Were it another, it would be ignored.
-    """
-    smallest: dict[int, tuple[Source, ReaderChunk]] = {}
-    for source in dict.fromkeys(stored):
-        entry = metadata.state_dict_metadata.get(source.name)
-        named = source.views is None and isinstance(source.origin, Extent | Chunks)
-        if named and isinstance(entry, TensorStorageMetadata) and source.dtype != torch.float4_e2m1fn_x2:
-            for index, first in enumerate(entry.chunks):
-                if not any(first.offsets) and 0 not in first.sizes:
-                    chunk = ReaderChunk(source.name, index, first, entry.properties.dtype)
-                    best = smallest.get(len(chunk.shape))
-                    if chunk.size <= (best[1].size if best else chunk.size if slices else _LARGEST_SAMPLED_CHUNK):
-                        smallest[len(chunk.shape)] = source, chunk
-                    break
-    for source, chunk in smallest.values():
-        value = Value(row_major(source.shape, source.dtype), whole(source))
-        yield (
-            Request(chunk, tuple(map(range, _corner(chunk.shape)))),
-            value.box([0] * len(source.shape), _corner([*map(min, source.shape, (*chunk.shape, *source.shape))])),
-        )
-
-
-def _corner(shape: Sequence[int]) -> list[int]:
-    return [*[1 for _ in shape[:-1]], *[min(size, _SAMPLE_LENGTH) for size in shape[-1:]]]

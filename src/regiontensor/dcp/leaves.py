@@ -6,6 +6,8 @@ from functools import cache
 from typing import Any, NoReturn
 
 import torch
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex, TensorStorageMetadata
 
 from regiontensor.errors import CheckpointError
@@ -64,20 +66,50 @@ def in_checkpoint(path: str | os.PathLike[str] | None, used: Iterable[Source]) -
     """Refuses a checkpoint that would be ignored, since the conversion has `used` only the files of another."""
     if path is None:
         return Leaves({}, _from_checkpoint, "a file: give RemapStorageReader the path of a checkpoint")
-    sources, resolve, other = read_checkpoint(path), cache(os.path.realpath), None
-    files = {resolve(name) for name in map(_file_name, sources.values()) if name}
-    for source in used:
-        name = _file_name(source)
-        if source.origin is None or (name and resolve(name) in files):
-            other = None
-            break
-        other = other or name
-    if other:
+    sources = read_checkpoint(path)
+    if ignoring := _from_other_files(used, filter(None, map(_file_name, sources.values()))):
         raise CheckpointError(
-            f"The conversion reads {other}, and nothing from the checkpoint that RemapStorageReader was given. "
-            "Opened tensors always come from their own files: open the reader's checkpoint, or give it no path."
+            f"The conversion reads {_file_name(ignoring[0])}, and nothing from the checkpoint that RemapStorageReader "
+            "was given. Opened tensors always come from their own files: open the reader's checkpoint, or give it no "
+            "path."
         )
     return Leaves(sources, _from_checkpoint, "the reader's checkpoint")
+
+
+def check_reader(reader: object, metadata: Metadata, used: Iterable[Source], supplies_values: bool) -> None:
+    """Refuse another's reader whose tensors would be ignored. Only the identity of files can show that they are not.
+
+    One that `supplies_values`, such as a step count, may hold another checkpoint if that has other names.
+    """
+    ignoring = _from_other_files(used, _files_of(reader, metadata))
+    names = (name for source in ignoring for name in source.views or [source.name])
+    if ignoring and (not supplies_values or any(name in metadata.state_dict_metadata for name in names)):
+        raise CheckpointError(
+            f"The conversion reads {_file_name(ignoring[0])}, and no file that {type(reader).__name__} is known to "
+            "read. Opened tensors always come from their own files. To load the reader's checkpoint, open that one or "
+            "convert leaves made by `RegionTensor.leaf`. To load the opened one, use RemapStorageReader()."
+        )
+
+
+def _files_of(reader: object, metadata: Metadata) -> Iterator[str]:
+    if isinstance(reader, FileSystemReader) and isinstance(metadata.storage_data, dict):
+        # Despite its name, the path that the Hugging Face reader records includes the directory.
+        directory = "" if isinstance(reader, HuggingFaceStorageReader) else reader.path
+        for name in {getattr(place, "relative_path", "") for place in metadata.storage_data.values()}:
+            yield os.path.join(directory, name)
+
+
+def _from_other_files(used: Iterable[Source], files: Iterable[str]) -> list[Source]:
+    """The stored ones among `used`. None at all, if `used` has a leaf or anything from `files`."""
+    resolve, stored = cache(os.path.realpath), []
+    own = set(map(resolve, files))
+    for source in used:
+        name = _file_name(source)
+        if source.origin is None or (name and resolve(name) in own):
+            return []
+        if name:
+            stored.append(source)
+    return stored
 
 
 def _file_name(source: Source) -> str | None:

@@ -88,12 +88,12 @@ def _is_row_major(tensor: torch.Tensor) -> bool:
 
 def _meets_real_memory(operator: object, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
     """Whether the call writes to a real tensor, or has an operand that only eager can work with."""
-    real = [tensor for tensor in tensors_in(*arguments, *keywords.values()) if type(tensor) is not RegionTensor]
+    real = [tensor for tensor in tensors_in(*arguments, *keywords.values()) if not isinstance(tensor, RegionTensor)]
     if not real:
         return False
     if any(not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized for tensor in real):
         return True
-    return any(type(tensor) is not RegionTensor for tensor in written_tensors(operator, arguments, keywords))
+    return any(not isinstance(tensor, RegionTensor) for tensor in written_tensors(operator, arguments, keywords))
 
 
 @cache
@@ -137,7 +137,7 @@ def _whole(function: Any, *arguments: Any, **keywords: Any) -> Any:
     tensors = tensors_in(*arguments, *keywords.values())
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return NotImplemented  # eager then picks that algorithm too
-    if any(is_wrapper(tensor) and type(tensor) is not RegionTensor for tensor in tensors):
+    if any(is_wrapper(tensor) and not isinstance(tensor, RegionTensor) for tensor in tensors):
         return NotImplemented
     now = torch.is_autocast_enabled("cpu") or _meets_real_memory(function, arguments, keywords)
     return (run_now if now else defer)(function, *arguments, **keywords)
@@ -188,7 +188,7 @@ def _refuse(operator: OpOverload, *arguments: Any, **keywords: Any) -> Any:
 @operator_rule(aten.native_batch_norm.default)
 def _batch_norm(operator: OpOverload, *arguments: Any) -> Any:
     _, _, _, mean, variance, training, *_ = arguments
-    if training and RegionTensor in (type(mean), type(variance)):
+    if training and (isinstance(mean, RegionTensor) or isinstance(variance, RegionTensor)):
         raise unsupported(operator, "in training it updates its running statistics behind the dispatcher's back.")
     return run_now(operator, *arguments)  # as for `_MISTOLD`
 

@@ -15,6 +15,7 @@ from regiontensor.regions.layout import Layout, Shape
 from regiontensor.regions.operations import cast
 from regiontensor.regions.sources import Source
 from regiontensor.regions.values import dense, transfer
+from regiontensor.trace.eager_types import EagerType
 from regiontensor.trace.factories import compose
 from regiontensor.trace.strides import copied, like_all
 from regiontensor.trace.tensor import RegionTensor, current, function_rule, in_torch, new, operator_rule
@@ -33,7 +34,7 @@ class _Placement(NamedTuple):
 
 @operator_rule(aten.cat.default, aten.stack.default)
 def join(operator: OpOverload, tensors: Sequence[torch.Tensor], dim: int = 0) -> RegionTensor:
-    operands = [tensor if type(tensor) is RegionTensor else new(captured(tensor)) for tensor in tensors]
+    operands = [tensor if isinstance(tensor, RegionTensor) else new(captured(tensor)) for tensor in tensors]
     result, views = _placed(operator, tuple([tensor._layout for tensor in operands]), dim)
     blocks: list[Block] = []
     dtype = result.dtype
@@ -54,7 +55,7 @@ def _join_at_once(function: Any, *arguments: Any, **keywords: Any) -> Any:
     tensors, *dimension = *arguments, *keywords.values()
     if not arguments or keywords.keys() - {"dim"} or [type(value) for value in dimension] not in ([], [int]):
         return NotImplemented
-    if type(tensors) not in (list, tuple) or set(map(type, tensors)) != {RegionTensor}:
+    if type(tensors) not in (list, tuple) or set(map(type, map(type, tensors))) != {EagerType}:
         return NotImplemented
     if any(map(attrgetter("requires_grad"), tensors)) or torch.is_autocast_enabled("cpu"):
         return NotImplemented

@@ -21,6 +21,7 @@ from regiontensor.trace.tensor import (
     function_rule,
     intercepted,
     operator_rule,
+    with_attributes,
     wrap,
 )
 from regiontensor.trace.values import is_wrapper, realized, sample
@@ -171,7 +172,4 @@ def _expressions_in_order(blocks: Iterable[Block]) -> list[Expression]:
 def _rebuild(
     nodes: object, layout: Layout, storage: Storage, requires_grad: bool, attributes: dict[str, Any]
 ) -> RegionTensor:
-    tensor = wrap(layout, storage)
-    tensor.requires_grad_(requires_grad)
-    vars(tensor).update(attributes)
-    return tensor
+    return with_attributes(wrap(layout, storage), requires_grad, attributes)

@@ -9,6 +9,7 @@ from regiontensor.algebra.nest import CACHE_SIZE
 from regiontensor.regions.layout import Layout
 from regiontensor.regions.patterns import Instance, Pattern, pattern_of
 from regiontensor.regions.sources import Source
+from regiontensor.trace.eager_types import EagerType
 from regiontensor.trace.elementwise import EXACT, scalar
 from regiontensor.trace.tensor import RegionTensor, Storage, function_rule, intercepted, wrap
 from regiontensor.trace.values import realizations
@@ -46,7 +47,7 @@ def _replay(function: Any, *arguments: Any, **keywords: Any) -> Any:
     described: list[Hashable] = [function, torch.get_default_dtype()]
     sources: tuple[Source, ...] = ()
     for argument in arguments:
-        if type(argument) is RegionTensor:
+        if type(type(argument)) is EagerType:  # `isinstance` is slower
             held = argument._storage.held
             if argument.requires_grad or (sources and function in _UNARY):
                 return NotImplemented
@@ -99,10 +100,10 @@ def _remember(call: Hashable, result: object, arguments: tuple[Any, ...], source
     if len(_OUTCOMES) >= CACHE_SIZE:
         _OUTCOMES.clear()
     _OUTCOMES[call] = None
-    if type(result) is not RegionTensor:
+    if not isinstance(result, RegionTensor):
         return
     storage = result._storage
-    if any(type(argument) is RegionTensor and argument._storage is storage for argument in arguments):
+    if any(isinstance(argument, RegionTensor) and argument._storage is storage for argument in arguments):
         return
     if pattern := pattern_of(storage.contents, sources):
         _OUTCOMES[call], storage.held = (result._layout, pattern), Instance(pattern, sources)

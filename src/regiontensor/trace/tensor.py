@@ -1,14 +1,16 @@
 """The tensor class. It holds a layout and a storage, and hands every operation to a registered rule."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 
-from regiontensor.errors import UnsupportedRegionOp
+from regiontensor.errors import CheckpointError, UnsupportedRegionOp
 from regiontensor.internals import (
     AUTOCAST_KEYS,
+    PARAMETER_MARK,
     DispatchMode,
     OpOverload,
     make_wrapper,
@@ -24,9 +26,11 @@ from regiontensor.plan.destinations import Fresh
 from regiontensor.plan.plan import Plan
 from regiontensor.regions.deferred import all_blocks
 from regiontensor.regions.layout import Layout, row_major
-from regiontensor.regions.sources import Source, in_memory
+from regiontensor.regions.operations import tensors_in
+from regiontensor.regions.sources import Source, Unreadable, in_memory
 from regiontensor.regions.values import Value, is_named
 from regiontensor.trace.coordinates import RegionBlock, region_blocks
+from regiontensor.trace.eager_types import EagerType, reported_class
 from regiontensor.trace.refusals import RefusedOperator, may_be_operator, recast
 from regiontensor.trace.storage import Storage as Storage
 from regiontensor.units import counted
@@ -62,13 +66,15 @@ def operator_rule(*operators: OpOverload) -> Callable[[Rule], Rule]:
     return register
 
 
-class RegionTensor(torch.Tensor):
+class RegionTensor(torch.Tensor, metaclass=EagerType):
     """A CPU tensor that knows where each of its elements comes from, and holds none of them."""
 
     __slots__ = ("_layout", "_storage")
     _layout: Layout
     _storage: Storage
     _dispatch: ClassVar[Callable[[OpOverload, Sequence[Any], Mapping[str, Any]], Any]]
+    _eager: ClassVar[type] = torch.Tensor
+    __class__ = reported_class
 
     @staticmethod
     def leaf(source: str, shape: Sequence[int], dtype: torch.dtype) -> "RegionTensor":
@@ -106,9 +112,7 @@ class RegionTensor(torch.Tensor):
         return f"RegionTensor({list(self._layout.shape)}, {self._layout.dtype}, {summary})"
 
     def __copy__(self) -> "RegionTensor":
-        copy = wrap(self._layout, self._storage)
-        vars(copy.requires_grad_(self.requires_grad)).update(vars(self))
-        return copy
+        return with_attributes(wrap(self._layout, self._storage), self.requires_grad, vars(self))
 
     # Converters ask for these all the time, and torch's own would go round through `__torch_function__`.
     shape = property(lambda self: self._layout.shape)
@@ -145,14 +149,65 @@ class RegionTensor(torch.Tensor):
             raise recast(refusal, RefusedOperator) from refusal.__cause__
 
 
-_OURS = frozenset({RegionTensor, torch.Tensor, torch.nn.Parameter})
+class RegionParameter(RegionTensor):
+    """What `nn.Parameter` makes of a symbolic tensor."""
+
+    __slots__ = ()
+    _eager = torch.nn.Parameter
+
+    def detach(self) -> torch.Tensor:
+        detached = super().detach()
+        if sys._getframe(1).f_code is torch.nn.Parameter.__new__.__code__:  # it insists that the class stays
+            detached.__class__ = RegionParameter
+        return detached
+
+
+def _mark_parameter(tensor: RegionTensor, is_parameter: bool) -> None:
+    vars(tensor)[PARAMETER_MARK] = is_parameter
+    if not isinstance(tensor, UnreadableTensor):
+        tensor.__class__ = RegionParameter if is_parameter else RegionTensor
+
+
+setattr(RegionTensor, PARAMETER_MARK, property(lambda tensor: vars(tensor).get(PARAMETER_MARK, False), _mark_parameter))
+
+
+class UnreadableTensor(RegionTensor):
+    """A stored tensor that cannot be read. Its shape and dtype may be made up, so any use raises the cause."""
+
+    __slots__ = ()
+
+    def _reason(self) -> str:
+        source = self._storage.held
+        assert isinstance(source, Source) and isinstance(source.origin, Unreadable)
+        return source.origin.reason
+
+    def _refuse(self) -> NoReturn:
+        raise CheckpointError(self._reason())
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"RegionTensor(unreadable: {self._reason()})"
+
+    shape = dtype = ndim = property(_refuse)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function not in _NEED_NO_VALUES:
+            next(tensor for tensor in tensors_in(arguments, keywords) if isinstance(tensor, cls))._refuse()
+        return super().__torch_function__(function, types, arguments, keywords)
+
+
+_NEED_NO_VALUES = (
+    *(torch.Tensor.detach, torch.Tensor.requires_grad_, torch.Tensor.is_inference),
+    torch.Tensor.requires_grad.__get__,  # type: ignore[attr-defined]
+)
+_OURS = frozenset({RegionTensor, RegionParameter, UnreadableTensor, torch.Tensor, torch.nn.Parameter})
 
 
 class Interception(DispatchMode):
     """A second way to `__torch_dispatch__`. On the usual one, torch first spends half a second importing DTensor."""
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        if RegionTensor in types:
+        if EagerType in map(type, types):
             if operator is _DEVICE:
                 return CPU
             return RegionTensor.__torch_dispatch__(operator, types, arguments, keywords)
@@ -177,8 +232,9 @@ def in_torch(rule: Rule) -> Rule:
 def wrap(layout: Layout, storage: Storage) -> RegionTensor:
     """On `meta`, so that no kernel can touch memory, yet reporting `cpu`, so that `device=x.device` makes real data."""
     shape, strides, offset, dtype, conjugate, negative = layout
+    held = storage.held
     tensor: RegionTensor = make_wrapper(
-        RegionTensor,
+        UnreadableTensor if type(held) is Source and type(held.origin) is Unreadable else RegionTensor,
         shape,
         strides,
         offset,
@@ -199,6 +255,13 @@ def wrap(layout: Layout, storage: Storage) -> RegionTensor:
     if conjugate or negative:
         set_conjugate(tensor, conjugate)
         set_negative(tensor, negative)
+    return tensor
+
+
+def with_attributes(tensor: RegionTensor, requires_grad: bool, attributes: Mapping[str, Any]) -> RegionTensor:
+    for name, attribute in attributes.items():
+        setattr(tensor, name, attribute)
+    tensor.requires_grad_(requires_grad)
     return tensor
 
 

@@ -1,0 +1,212 @@
+"""From copies into existing tensors to the outputs of a plan: checks, ties, shards, and memory for meta tensors."""
+
+from collections.abc import Iterable, Mapping
+from functools import cache, cached_property
+from math import prod
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import nn
+
+from regiontensor.algebra.nest import count
+from regiontensor.errors import CheckpointError
+from regiontensor.internals import like, local_tensor
+from regiontensor.plan.destinations import Destination, Fresh
+from regiontensor.plan.schedule import Output
+from regiontensor.regions.blocks import Contents
+from regiontensor.regions.layout import Layout, Shape, layout_of, with_layout
+from regiontensor.regions.values import Value
+from regiontensor.trace.tensor import RegionTensor
+from regiontensor.trace.values import is_wrapper, sample, value_of
+
+if TYPE_CHECKING:
+    from regiontensor.shards import Shards
+
+Device = torch.device | str | int
+Tensors = dict[str, torch.Tensor]
+Place = tuple[object, Any]
+"""What a tensor's memory is part of, and its layout there. Both are equal for tensors that are tied."""
+
+
+class Copy(NamedTuple):
+    name: str
+    tensor: torch.Tensor
+    place: Place
+    source: Any
+
+
+class Copies:
+    """Turns copies into outputs, and remembers which tensors on the meta device they give memory."""
+
+    def __init__(self, device: Device) -> None:
+        self._resolve = cache(_real_device)
+        self._device = self._resolve(device)
+        self._wrappers: list[torch.Tensor] = []
+        self._allocated: dict[object, torch.Tensor] = {}
+        self._fresh: dict[Place, str] = {}
+        self.filled: set[Place] = set()
+        """The places on the meta device that need no more values."""
+
+    def outputs(self, copies: list[Copy], metas: Mapping[Place, str], *, at_once: bool = False) -> list[Output]:
+        """What `copies` do, if made in order.
+
+        Args:
+            metas: The target's places on the meta device, with a name for each.
+            at_once: A hook is about to use the results, so it may apply an FP8 scale, and `view` must find them.
+        """
+        written = {copy.place[0] for copy in copies}
+        last: dict[Place, tuple[str, Value, torch.Tensor]] = {}
+        for name, tensor, where, source in copies:
+            if (value := self._value(name, source, tensor, written, at_once)) is None:
+                self.filled.add(where)
+            else:
+                last.pop(where, None)
+                last[where] = name, value, tensor
+        sharing: dict[object, list[Place]] = {}
+        for where in metas:
+            sharing.setdefault(where[0], []).append(where)
+            if where[0] in self._allocated:  # an earlier call has filled the storage
+                self.filled.add(where)
+        shared = {where[0] for where in (*metas, *last) if sharing.get(where[0]) != [where]} if metas else ()
+        outputs: dict[str, Output] = {}
+        in_parts: dict[object, list[tuple[Layout, Value]]] = {}
+        for where, (name, value, tensor) in last.items():
+            local = local_tensor(tensor)
+            if not local.is_meta:
+                # A subclass's overrides would run in the worker threads.
+                _add(outputs, name, value, local if type(local) in (torch.Tensor, nn.Parameter) else local.detach())
+            elif where in metas and where[0] not in shared and local.is_contiguous() and not at_once:
+                self._fresh[where] = _add(outputs, name, value, Fresh(self.device_of(tensor)))
+                self.filled.add(where)
+            elif where[0] in sharing:
+                self._allocate(where[0], tensor)
+                in_parts.setdefault(where[0], []).append((where[1], value))
+        for storage, parts in in_parts.items():
+            contents = _assembled(self._allocated[storage].numel(), parts)
+            for where in sharing[storage]:
+                value = Value(where[1], contents)
+                if where in last or sum([count(block.nest) for block in value.blocks]) == prod(value.shape):
+                    _add(outputs, metas[where], value, self.view(where))
+                    self.filled.add(where)
+        return list(outputs.values())
+
+    def _value(self, name: str, source: Any, tensor: torch.Tensor, written: set[object], at_once: bool) -> Value | None:
+        """What this rank's part of `tensor` is to hold, if it has a part."""
+        local = local_tensor(tensor)
+        if not is_plain(local):
+            raise not_a_destination(name, local)
+        if not isinstance(source, torch.Tensor):
+            raise CheckpointError(f"{name!r} is a {type(source).__name__}, but its destination is a tensor.")
+        if is_plain(source) and place(source)[0] in written:
+            source = source.detach().clone()  # or it could be overwritten before it is read
+        value, shape, dtype = value_of(source, name), source.shape, source.dtype
+        # Outside its mesh, a DTensor may not even know its shape.
+        if shape != tensor.shape and (local is tensor or _mesh(tensor).get_coordinate() is not None):
+            raise CheckpointError(wrong_shape(name, shape, tensor.shape))
+        if dtype is not local.dtype and (problem := _cast_problem(dtype, local.dtype, at_once)):
+            raise CheckpointError(f"{name!r} is {dtype} and its destination is {local.dtype}, {problem}")
+        if local is not tensor:
+            if (selection := self._shards.selection(name, tensor)) is None:  # type: ignore[arg-type]
+                return None
+            value = selection.of(value)
+            self._wrappers.append(tensor)
+        return value.to(local.dtype)
+
+    @cached_property
+    def _shards(self) -> "Shards":
+        from regiontensor.shards import Shards
+
+        return Shards()
+
+    def device_of(self, meta: torch.Tensor) -> torch.device:
+        return self._device if local_tensor(meta) is meta else self._resolve(_mesh(meta).device_type)
+
+    def _allocate(self, storage: object, meta: torch.Tensor) -> None:
+        if storage not in self._allocated:
+            size = local_tensor(meta).untyped_storage().nbytes()
+            self._allocated[storage] = torch.empty(size, dtype=torch.uint8, device=self.device_of(meta))
+
+    def view(self, where: Place) -> torch.Tensor:
+        """The memory for a place on the meta device. Strides are kept, and so is what views of one storage share."""
+        storage, layout = where
+        return with_layout(self._allocated[storage].view(layout.dtype), layout)
+
+    def finish(self) -> None:
+        torch.autograd.graph.increment_version(self._wrappers)
+
+    def replacements(
+        self, metas: Iterable[tuple[torch.Tensor, Place]], loaded: Mapping[str, torch.Tensor]
+    ) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
+        """Each of `metas` that was filled, with the tensor that is to take its place."""
+        for old, where in metas:
+            if where in self._fresh:
+                yield old, like(old, loaded[self._fresh[where]])
+            elif where in self.filled and where[0] in self._allocated:
+                yield old, like(old, self.view(where))
+
+
+def _add(outputs: dict[str, Output], name: str, value: Value, destination: Destination) -> str:
+    """A hook may fill one tensor in several parts, and a plan needs a name for each."""
+    name = f"{name} (part {len(outputs)})" if name in outputs else name
+    outputs[name] = name, value, destination
+    return name
+
+
+def _assembled(nbytes: int, parts: list[tuple[Layout, Value]]) -> Contents:
+    """A storage that holds only `parts`, written in order."""
+    dtype = parts[0][0].dtype
+    contents = Contents([], nbytes // dtype.itemsize, dtype)
+    for layout, value in parts:
+        contents = Value(layout, contents).assigned(value)
+    return contents
+
+
+def _real_device(device: Device) -> torch.device:
+    """Allocating settles which device "cuda" means, which worker threads would not know."""
+    found = torch.empty(0, device=device).device
+    if found.type == "meta":
+        raise ValueError("`device` is where meta tensors get their memory, so it cannot be the meta device.")
+    return found
+
+
+def _mesh(tensor: Any) -> Any:
+    return tensor.device_mesh
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    return not (
+        is_wrapper(tensor) or tensor.layout != torch.strided or tensor.is_quantized or nn.parameter.is_lazy(tensor)
+    )
+
+
+def place(tensor: torch.Tensor) -> Place:
+    local = local_tensor(tensor)
+    if not is_plain(local):
+        return id(tensor), None
+    storage = local.untyped_storage()
+    return storage.data_ptr() or storage, layout_of(local)
+
+
+def wrong_shape(name: str, found: Shape, wanted: Shape) -> str:
+    hint = " Is it transposed?" if found[::-1] == wanted else ""
+    return f"{name!r} has shape {list(found)}, but its destination has {list(wanted)}.{hint}"
+
+
+def not_a_destination(name: str, tensor: torch.Tensor) -> CheckpointError:
+    if isinstance(tensor, RegionTensor):
+        return CheckpointError(f"{name!r} is a RegionTensor, which cannot be loaded into. The target comes first.")
+    return CheckpointError(
+        f"{name!r} is a {type(tensor).__name__} with no plain array of values to load into. "
+        "Load before wrapping or quantising it. For a lazy tensor, pass its module."
+    )
+
+
+@cache
+def _cast_problem(old: torch.dtype, new: torch.dtype, may_be_scaled: bool) -> str | None:
+    if old.is_floating_point and old.itemsize == 1 and new.itemsize > 1 and not may_be_scaled:
+        return f"so its scale has probably been forgotten. Dequantise it, or say `.to({new})` if it has none."
+    try:
+        sample(old).to(new)
+    except RuntimeError:
+        return "and torch cannot cast the one to the other."
+    return None

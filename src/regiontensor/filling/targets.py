@@ -1,0 +1,66 @@
+"""`load_into`, and the choice between its two kinds of target."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from regiontensor.collective import together
+from regiontensor.filling.copies import Device
+from regiontensor.filling.module import ModuleFilling
+from regiontensor.filling.state_dict import StateDictFilling
+from regiontensor.keys import Keys
+from regiontensor.pauses import without_collection
+from regiontensor.plan.plan import Plan, Progress
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from regiontensor.exchange import SharedPlan
+
+Target = nn.Module | Mapping[str, Any]
+Filling = ModuleFilling | StateDictFilling
+"""Making one finds the mistakes and leaves the target as it was. After a plan has written `outputs`, call `finish`."""
+
+
+def load_into(
+    target: Target,
+    tensors: Mapping[str, Any],
+    *,
+    strict: bool = True,
+    device: Device = "cpu",
+    group: "ProcessGroup | None" = None,
+    progress: Progress | None = None,
+    threads: int | None = None,
+    buffer_size: int | None = None,
+) -> Keys:
+    """Fill a module as `load_state_dict` would, or a state dict in place. A mistake leaves the target as it was.
+
+    Of a DTensor, a rank reads only the shard that it holds. Tied tensors stay tied, and one of their names is enough.
+
+    Args:
+        strict: Refuse missing and unexpected keys. Otherwise they are returned, as from `load_state_dict`.
+        device: Where a module's tensors on the meta device get their memory. A DTensor's mesh decides for it.
+        group: A process group whose ranks all make this call. Those that hold the same shard divide its reads and
+            exchange the pieces. If one fails, all raise. Without it, nothing is communicated.
+        progress, threads, buffer_size: As for `load`.
+    """
+    with together(group):
+        filling = filling_of(target, tensors, strict, device)
+    plan_of(filling, group, threads=threads, buffer_size=buffer_size).execute(progress=progress)
+    return filling.keys
+
+
+def filling_of(target: Target, tensors: Mapping[str, Any], strict: bool, device: Device) -> Filling:
+    with without_collection():
+        if isinstance(target, nn.Module):
+            return ModuleFilling(target, tensors, strict, device)
+        return StateDictFilling(target, tensors, strict, device)
+
+
+def plan_of(filling: Filling, group: "ProcessGroup | None", **options: Any) -> "Plan | SharedPlan":
+    if group is None:
+        return Plan(filling.outputs, finish=filling.finish, **options)
+    from regiontensor.exchange import SharedPlan
+
+    return SharedPlan(filling.outputs, group, finish=filling.finish, **options)
