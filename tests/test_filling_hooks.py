@@ -84,6 +84,13 @@ def double(module, keys):
             parameter.data.mul_(2)
 
 
+def scripted(module, keys):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        unit = torch.jit.CompilationUnit("def shift(w, b):\n    w.add_(b)\n    return w.sum()\n")
+    module.total = unit.shift(module.weight.data, module.bias.data)
+
+
 class Extra(nn.Module):
     """Its extra state decides the shape of a child."""
 
@@ -148,6 +155,7 @@ PARTS = {
     "lazy": (lambda: nn.LazyLinear(4, device="cpu"), linear),
     "extra state": Extra,
     "post-hook": lambda: hooked(double),
+    "TorchScript": lambda: hooked(scripted),
     "excusing": lambda: hooked(lambda _, keys: keys.missing_keys.clear()),
     "halves": lambda: Overriding(after=in_halves),
     "by value": lambda: Overriding(by_value),
@@ -212,12 +220,14 @@ def test_each_kind_of_module_gets_what_load_state_dict_gives(tmp_path, name, dev
     state, expected = build([name], 0, saved=True).state_dict(), build([name], 1)
     with torch.device(device):
         model = build([name], 1)
-    before = described(model)
+    before, parameters = described(model), list(model.parameters())
     plan = rt.RemapLoadPlanner(stored(state, tmp_path / "a.safetensors")).plan(model)
     assert described(model) == before
     plan.execute()
     expected.load_state_dict(state)
     assert described(model) == described(expected)
+    if name not in ("resized", "extra state"):
+        assert all(old is new for old, new in zip(parameters, model.parameters(), strict=True))
 
 
 def damage(state, chance):

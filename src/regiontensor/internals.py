@@ -4,14 +4,14 @@ import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch._C import _TensorMeta as TensorType
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 __all__ = ["OpOverload", "TensorType"]
 
@@ -35,6 +35,7 @@ PARAMETER_MARK = "_is_param"
 
 push_mode = torch._C._push_on_torch_dispatch_stack
 pop_mode = torch._C._pop_torch_dispatch_stack
+top_mode = _get_current_dispatch_mode
 AUTOCAST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 
 _LIBRARY = torch.library.Library("aten", "IMPL")
@@ -232,12 +233,21 @@ def is_overridden(module: torch.nn.Module, method: str) -> bool:
     return method in vars(module) or getattr(type(module), method) is not getattr(torch.nn.Module, method)
 
 
-def customises_loading(module: torch.nn.Module) -> bool:
-    """Whether loading a parent runs code of this module's own, other than FSDP2's."""
+def customises_loading(module: torch.nn.Module, prefix: str, keys: Container[str]) -> bool:
+    """Whether code of this module's own, other than FSDP2's, has a part in loading a state dict with `keys`."""
     before, after = load_hooks(module)
     if (before or after) and not all(map(is_fsdp_hook, [*before.values(), *after.values()])):
         return True
-    return is_overridden(module, "_load_from_state_dict") or is_overridden(module, "set_extra_state")
+    if is_overridden(module, "set_extra_state"):
+        return True
+    if not is_overridden(module, "_load_from_state_dict"):
+        return False
+    # BatchNorm only supplies a counter that is absent.
+    loaders = [vars(each).get("_load_from_state_dict") for each in (module, *type(module).__mro__)]
+    return list(filter(None, loaders)) != _BATCH_NORM_LOADERS or f"{prefix}num_batches_tracked" not in keys
+
+
+_BATCH_NORM_LOADERS = [torch.nn.BatchNorm1d._load_from_state_dict, torch.nn.Module._load_from_state_dict]
 
 
 def with_versions(state: Any, original: object) -> Any:

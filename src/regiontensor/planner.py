@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from regiontensor.dcp.leaves import check_reader, in_checkpoint
 from regiontensor.errors import CheckpointError
 from regiontensor.exchange import SharedPlan
 from regiontensor.filling.copies import Device
-from regiontensor.filling.module import memory_of
+from regiontensor.filling.module import ModuleFilling
 from regiontensor.filling.state_dict import StateDictFilling
 from regiontensor.filling.targets import Target, filling_of, plan_of
 from regiontensor.internals import running_reader, without_overrides
@@ -29,7 +29,6 @@ from regiontensor.plan.plan import Plan, Progress
 from regiontensor.regions.sources import Source
 from regiontensor.trace.tensor import RegionTensor, current
 
-_Finish = Callable[[Mapping[str, torch.Tensor]], None]
 _NEEDS_PLANNER = "RemapStorageReader needs `planner=RemapLoadPlanner(tensors)`."
 
 
@@ -63,8 +62,9 @@ class RemapLoadPlanner(LoadPlanner):
         if target is None:
             return Plan(fresh_outputs(self._tensors, device), **self._options)
         filling = filling_of(target, self._tensors, strict, device)
-        finish = _unless_moved(target, filling.finish) if isinstance(target, torch.nn.Module) else filling.finish
-        return Plan(filling.outputs, finish=finish, **self._options)
+        if isinstance(filling, ModuleFilling):
+            filling.watch()
+        return Plan(filling.outputs, finish=filling.finish, **self._options)
 
     def set_up_planner(
         self, state_dict: dict[str, Any], metadata: Metadata | None = None, is_coordinator: bool = False
@@ -131,21 +131,6 @@ class RemapLoadPlanner(LoadPlanner):
     def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
         assert self._delivery is not None
         self._delivery.commit(read_item, tensor)
-
-
-def _unless_moved(module: torch.nn.Module, finish: _Finish) -> _Finish:
-    """`finish`, for a plan that may run after `module` has got other tensors than those that it writes."""
-    planned = memory_of(module)
-
-    def checked(loaded: Mapping[str, torch.Tensor]) -> None:
-        nonlocal planned
-        if (now := memory_of(module)) != planned:
-            name = next(name for name in planned | now if planned.get(name) != now.get(name))
-            raise CheckpointError(f"{name!r} was moved, cast or replaced after the plan was made. Make a new plan.")
-        finish(loaded)
-        planned = memory_of(module)
-
-    return checked
 
 
 class _Entries(dict[str, Any]):

@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from entry_points import ALONE, TOGETHER, convert, load, originals
 from stored import assert_same, numbered
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module, distribute_tensor
@@ -168,6 +169,35 @@ def fill_network(style, entry, checkpoint):
 @pytest.mark.parametrize("entry", ["load_into", "load_into group", "remap", "hf threaded", "dcp"])
 def test_a_sharded_model_computes_and_trains(world, checkpoint, style, entry):
     world.run(fill_network, style, entry, checkpoint)
+
+
+def fill_with_hooks(device):
+    def build():
+        model = nn.Sequential(nn.Linear(2, 5), nn.BatchNorm1d(5), checkpoint_wrapper(nn.Linear(5, 3)))
+        model[0].register_load_state_dict_pre_hook(lambda _, state, *rest: state.update({"0.bias": state.pop("0.b")}))
+        model[0].register_load_state_dict_post_hook(halve)
+        return model.eval()
+
+    def halve(module, keys):
+        module.weight.detach().mul_(0.5)
+
+    reference = build()
+    with torch.device(device):
+        model = fully_shard(build(), mesh=mesh_of(2))
+    for start, group in (0, None), (3, dist.group.WORLD):
+        state = {name: numbered(*old.shape, start=start) for name, old in reference.state_dict().items()}
+        state["0.b"] = state.pop("0.bias")
+        del state["1.num_batches_tracked"]
+        reference.load_state_dict(state)
+        rt.load_into(model, state, group=group)
+        found = {name: t.full_tensor() if isinstance(t, DTensor) else t for name, t in model.state_dict().items()}
+        assert_same(found, reference.state_dict())
+        torch.testing.assert_close(model(numbered(4, 2)), reference(numbered(4, 2)))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_hooks_run_on_a_sharded_model(two, device):
+    two.run(fill_with_hooks, device)
 
 
 def fill_while_tracing():

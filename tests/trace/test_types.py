@@ -86,6 +86,7 @@ def convert(tensors):
     kind, parameter = type(w), torch.nn.Parameter(w)
     assert kind is not None is not torch.Tensor is kind and type(w) is type(torch.ones(1))
     assert type(parameter) is torch.nn.Parameter and not is_plain(parameter) and w is not w.clone()
+    assert isinstance(w, torch.FloatTensor) and not isinstance(w, (torch.HalfTensor, dict, torch.nn.Parameter))
     if "fail" in tensors:
         return type(w) is missing
     return {"w": w.half() if is_plain(w) and type(w) is torch.Tensor else w}
@@ -101,7 +102,7 @@ def test_the_command_line_makes_is_agree_with_eager(tmp_path, fails):
     command = [sys.executable, "-m", "regiontensor", "convert", "in", "out", "--with", "f.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     if fails:
-        assert 'File "f.py", line 10, in convert\n    return type(w) is missing\n' in done.stderr
+        assert 'File "f.py", line 11, in convert\n    return type(w) is missing\n' in done.stderr
     else:
         assert done.returncode == 0, done.stderr
         assert_holds(tmp_path / "out", {"w": numbered(2).half()})

@@ -1,6 +1,7 @@
 """Running the file that holds the user's function, and the user's modules that it imports.
 
 No metaclass reaches `type(w) is torch.Tensor`, so in their code the operands of `is` go through `eager_type`.
+Nor does it reach `isinstance(w, torch.FloatTensor)`, so they get an `isinstance` of their own.
 """
 
 import ast
@@ -12,9 +13,13 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import Any
 
 from regiontensor.cli.failures import UsageError, users_code
+from regiontensor.internals import without_overrides
 from regiontensor.trace.eager_types import eager_type
+from regiontensor.trace.tensor import RegionTensor
+from regiontensor.trace.values import sample
 
 _EAGER_TYPE = "__eager_type__"
 _LIBRARIES = ("torch", "regiontensor")
@@ -33,10 +38,23 @@ def run_file(path: str) -> ModuleType:
     sys.path.insert(0, os.path.dirname(module.__file__))
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder())
-    vars(module)[_EAGER_TYPE] = eager_type
+    _prepare(module)
     with users_code():
         exec(_compiled(code, path), vars(module))
     return module
+
+
+def _prepare(module: ModuleType) -> None:
+    vars(module).update({_EAGER_TYPE: eager_type, "isinstance": _isinstance})
+
+
+def _isinstance(value: object, kinds: Any, /) -> bool:
+    if isinstance(value, kinds):
+        return True
+    if not isinstance(value, RegionTensor):
+        return False
+    with without_overrides():
+        return isinstance(sample(value._layout.dtype), kinds)
 
 
 def _compiled(source: bytes, path: str) -> CodeType:
@@ -60,7 +78,7 @@ class _Loader(SourceFileLoader):
         return _compiled(self.get_data(self.path), self.path)
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)[_EAGER_TYPE] = eager_type
+        _prepare(module)
         super().exec_module(module)
 
 

@@ -187,6 +187,12 @@ def place(tensor: torch.Tensor) -> Place:
     return storage.data_ptr() or storage, layout_of(local)
 
 
+def storage_of(tensor: torch.Tensor) -> object:
+    """Unlike its address, this stays the same when a hook resizes it."""
+    local = local_tensor(tensor)
+    return local.untyped_storage() if is_plain(local) else id(tensor)
+
+
 def wrong_shape(name: str, found: Shape, wanted: Shape) -> str:
     hint = " Is it transposed?" if found[::-1] == wanted else ""
     return f"{name!r} has shape {list(found)}, but its destination has {list(wanted)}.{hint}"

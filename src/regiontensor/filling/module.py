@@ -10,7 +10,17 @@ import torch
 from torch import nn
 
 from regiontensor.errors import CheckpointError
-from regiontensor.filling.copies import Copies, Copy, Device, Place, Tensors, not_a_destination, place, wrong_shape
+from regiontensor.filling.copies import (
+    Copies,
+    Copy,
+    Device,
+    Place,
+    Tensors,
+    not_a_destination,
+    place,
+    storage_of,
+    wrong_shape,
+)
 from regiontensor.filling.recorder import Recorder, outside_tracing
 from regiontensor.filling.snapshot import Snapshot, replace_symbolic
 from regiontensor.internals import (
@@ -30,6 +40,8 @@ from regiontensor.regions.layout import is_dense, layout_of
 from regiontensor.regions.operations import map_arguments, tensors_in
 from regiontensor.trace.tensor import RegionTensor, intercepted
 
+_Metas = dict[str, tuple[torch.Tensor, Place]]
+
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
 """What `torch.compile` and activation checkpointing add to a name."""
 
@@ -42,21 +54,27 @@ class ModuleFilling:
     def __init__(self, module: nn.Module, tensors: Mapping[str, Any], strict: bool, device: Device) -> None:
         self._module, self._strict = module, strict
         self._snapshot: Snapshot | None = None
+        self._storages: dict[str, object] | None = None
         self._last_hooks: list[Any] = []
         with outside_tracing()():
-            found = _sharded(module)
+            self._found = found = _sharded(module)
+        after = [hook for owner in found.modules.values() for hook in load_hooks(owner)[1].values()]
+        self._fsdp_hooks = list(filter(is_fsdp_hook, after))
         with without_overrides():
             self._copies = Copies(device)
             paths = {*found.modules, *[_WRAPPERS.sub("", path) for path in found.modules if "_" in path]}
             self._given = given = flattened(tensors, is_nested=lambda name, _: f"{name}." in paths)
             copies = _for_unsaved(found, given, getattr(tensors, "non_persistent_buffers", {}))
-        if is_overridden(module, "load_state_dict") or any(map(customises_loading, found.modules.values())):
+        if is_overridden(module, "load_state_dict") or any(
+            customises_loading(owner, prefix, given) for prefix, owner in found.modules.items()
+        ):
             self._record(with_versions(OrderedDict(given), tensors), found, copies)
         else:
             with without_overrides():
-                self._settle(found, copies + self._pair(found, given))
+                metas = _metas(found)
+                self._settle(found, copies + self._pair(found, given, metas), metas)
 
-    def _pair(self, found: Members, given: Mapping[str, Any]) -> list[Copy]:
+    def _pair(self, found: Members, given: Mapping[str, Any], metas: _Metas) -> list[Copy]:
         """The copies and keys of torch's own loop, which takes time for each pair of a child and a key."""
         copies, missing = [], []
         for name, tensor in found.saved.items():
@@ -64,7 +82,7 @@ class ModuleFilling:
                 source = given[name]
                 if not tensor.ndim and isinstance(source, torch.Tensor) and source.shape == (1,):
                     source = intercepted(source.__getitem__, 0)
-                copies.append(Copy(name, tensor, place(tensor), source))
+                copies.append(Copy(name, tensor, metas[name][1] if name in metas else place(tensor), source))
             else:
                 missing.append(name)
         if missing:
@@ -88,15 +106,14 @@ class ModuleFilling:
             with without_overrides():
                 for copy in copies:
                     recorder.put_off(copy)
-            with recorder:
+            with recorder.on():
                 self._run_load_state_dict(state, found, recorder)
             with without_overrides():
                 kept = _give_memory(module, set(map(id, snapshot.tensors)))
                 found = members(module)
-                copies = recorder.pending() + kept
+                copies, metas = recorder.pending() + kept, _metas(found)
         finally:
             with without_overrides():
-                metas = _metas(found)
                 again = recorder.undo()
                 snapshot.undo()
         with without_overrides():
@@ -131,11 +148,8 @@ class ModuleFilling:
         if hasattr(result, "missing_keys"):
             self.keys = Keys(list(result.missing_keys), list(result.unexpected_keys))
 
-    def _settle(
-        self, found: Members, copies: list[Copy], metas: dict[str, tuple[torch.Tensor, Place]] | None = None
-    ) -> None:
+    def _settle(self, found: Members, copies: list[Copy], metas: _Metas) -> None:
         """Make the outputs. A tensor that they leave on the meta device is missing, whatever a hook has said."""
-        metas = _metas(found) if metas is None else metas
         self.outputs = self._copies.outputs(copies, {where: name for name, (_, where) in reversed(metas.items())})
         self._metas = list({id(tensor): (tensor, where) for tensor, where in metas.values()}.values())
         filled, missing = self._copies.filled, set(self.keys.missing_keys)
@@ -149,7 +163,14 @@ class ModuleFilling:
             unsaved = {_WRAPPERS.sub("", name) for name in found.unsaved}
             raise CheckpointError(mismatch(keys, found.saved, self._given, unsaved))
 
+    def watch(self) -> None:
+        """Have `finish` check that the module still has the memory that `outputs` write, for a plan that runs later."""
+        self._storages = _storages(self._found)
+
     def finish(self, loaded: Mapping[str, torch.Tensor]) -> None:
+        if (planned := self._storages) is not None and (now := _storages(_sharded(self._module))) != planned:
+            name = next(name for name in planned | now if planned.get(name) != now.get(name))
+            raise CheckpointError(f"{name!r} was moved, cast or replaced after the plan was made. Make a new plan.")
         self._copies.finish()
         with without_overrides():
             if self._snapshot is not None:
@@ -157,20 +178,15 @@ class ModuleFilling:
             _replace(self._module, self._copies.replacements(self._metas, loaded))
         keys = Keys([], [])
         with outside_tracing()():
-            for owner in self._module.modules():
-                for hook in filter(is_fsdp_hook, load_hooks(owner)[1].values()):
-                    hook(owner, keys)  # this is how FSDP learns of new memory
+            for hook in self._fsdp_hooks:
+                hook(self._module, keys)  # this is how FSDP learns of new memory
             for hook in self._last_hooks:
                 hook(self._module, keys)
+        if planned is not None and (self._metas or self._snapshot):
+            self._storages = _storages(members(self._module))
         if any(keys):
             self.keys = keys
             self._check(keys, members(self._module))
-
-
-def memory_of(module: nn.Module) -> dict[str, Place]:
-    """Where each tensor of `module` lies."""
-    with without_overrides():
-        return {name: place(tensor) for name, tensor in _all(_sharded(module)).items()}
 
 
 def _sharded(module: nn.Module) -> Members:
@@ -205,7 +221,12 @@ def _all(found: Members) -> Tensors:
     return found.saved | found.unsaved
 
 
-def _metas(found: Members) -> dict[str, tuple[torch.Tensor, Place]]:
+def _storages(found: Members) -> dict[str, object]:
+    with without_overrides():
+        return {name: storage_of(tensor) for name, tensor in _all(found).items()}
+
+
+def _metas(found: Members) -> _Metas:
     return {name: (tensor, place(tensor)) for name, tensor in _all(found).items() if tensor.is_meta}
 
 

@@ -1,15 +1,15 @@
 """Collecting the copies that running code makes into real tensors, so that one plan can make them all."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from regiontensor.errors import CheckpointError
-from regiontensor.filling.copies import Copies, Copy, Place, is_plain, place
-from regiontensor.internals import like, local_tensor, without_overrides
+from regiontensor.filling.copies import Copies, Copy, Place, is_plain, place, storage_of
+from regiontensor.internals import DispatchMode, like, local_tensor, pop_mode, push_mode, top_mode, without_overrides
 from regiontensor.plan.plan import Plan
 from regiontensor.regions.layout import covering, layout_of, with_layout
 from regiontensor.regions.operations import map_arguments, tensors_in
@@ -33,6 +33,32 @@ _VIEWS = frozenset(
 """A function that is in neither set is taken to read and write its operands. That is slower, and never wrong."""
 
 
+class _CompiledCalls(DispatchMode):
+    """Passes on the operators that TorchScript and C++ call, which no function mode sees."""
+
+    def __init__(self, call: Callable[[Any, str, Any, Any], Any]) -> None:
+        super().__init__()
+        self._call, self._is_off = call, False
+
+    def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if self._is_off:
+            return operator(*arguments, **(keywords or {}))
+        return self._call(operator, "", arguments, keywords or {})
+
+    @contextmanager
+    def off(self) -> Iterator[None]:
+        """Leaving the stack is faster than passing operators on, but only the top mode can."""
+        was_off, self._is_off = self._is_off, True
+        if on_top := top_mode() is self:
+            pop_mode(None)
+        try:
+            yield
+        finally:
+            self._is_off = was_off
+            if on_top:
+                push_mode(self)
+
+
 class Recorder(TorchFunctionMode):
     """While it is on, `copy_` into a real tensor is put off until something uses that storage.
 
@@ -47,34 +73,48 @@ class Recorder(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._copies, self._tensors = copies, tensors
-        self._guarded = {_storage(tensor): tensor for tensor in guarded}
+        self._guarded = {storage_of(tensor): tensor for tensor in guarded}
         self._names: dict[object, dict[str, torch.Tensor]] = {}
         self._pending: dict[object, list[Copy]] = {}
         self._borrowers: dict[object, list[object]] = {}
         """For the storage of a real source, the storages whose pending copies read it."""
         self._used: set[object] = set()
         self._backups: dict[Place, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._outside_tracing = outside_tracing()
+        self._outside_tracing, self._compiled = outside_tracing(), _CompiledCalls(self.call)
         self.written: set[Place] = set()
+
+    @contextmanager
+    def on(self) -> Iterator[None]:
+        push_mode(self._compiled)  # `with` would also set flags for the whole process
+        try:
+            with self:
+                yield
+        finally:
+            pop_mode(None)
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords, name = keywords or {}, getattr(function, "__name__", "")
-        tensor = arguments[0] if arguments else None
+        if not keywords and (not arguments or (len(arguments) == 1 and type(arguments[0]) is bool)):
+            return function(*arguments)  # such as `no_grad`, twice for each parameter
+        with self._compiled.off():
+            return self.call(function, name, arguments, keywords)
+
+    def call(self, function: Any, name: str, arguments: Any, keywords: Any) -> Any:
         with without_overrides():
-            if isinstance(tensor, torch.Tensor) and not isinstance(tensor, RegionTensor):
+            if arguments and isinstance(arguments[0], torch.Tensor) and not isinstance(arguments[0], RegionTensor):
                 if (result := self._without_values(function, name, *arguments, **keywords)) is not NotImplemented:
                     return result
-            operands = tensors_in(arguments, keywords)
-            if name not in _NEED_NO_VALUES and sum(map(self._use, operands)):
+            operands = [] if name in _NEED_NO_VALUES else tensors_in(arguments, keywords)
+            if sum(map(self._use, operands)):
                 arguments, keywords = map_arguments(self._with_memory, torch.Tensor, (arguments, keywords))
-        if any(isinstance(operand, RegionTensor) for operand in operands):
+        if name in _NEED_NO_VALUES or any(isinstance(operand, RegionTensor) for operand in operands):
             return function(*arguments, **keywords)
         with self._outside_tracing():
             return function(*arguments, **keywords)
 
     def _without_values(self, function: Any, name: str, tensor: torch.Tensor, /, *rest: Any, **keywords: Any) -> Any:
         """The result of a call that copies into `tensor`, views it or describes it, and else `NotImplemented`."""
-        if name == "__get__" and tensor.is_meta and _storage(tensor) in self._guarded:
+        if name == "__get__" and tensor.is_meta and storage_of(tensor) in self._guarded:
             # It is about to get memory. BatchNorm asks for its counter's device to learn whether that has a value.
             if function == Tensor.is_meta.__get__:
                 return False
@@ -89,7 +129,7 @@ class Recorder(TorchFunctionMode):
         elif tensor.is_meta and function == Tensor.data.__set__ and not rest[0].is_meta:
             # Torch cannot move a tensor off the meta device in this way, so it gets the layout now and values later.
             tensor.data = meta_tensor(layout_of(rest[0])._replace(offset=0))
-            self._guarded[_storage(tensor)] = tensor
+            self._guarded[storage_of(tensor)] = tensor
             self._copy(tensor, rest[0])
             return None
         elif name in ("fill_", "zero_") and tensor.is_meta and not tensors_in(rest, keywords):
@@ -103,7 +143,7 @@ class Recorder(TorchFunctionMode):
 
     def _copy(self, tensor: torch.Tensor, source: torch.Tensor) -> bool:
         """Take on `tensor.copy_(source)`, unless it is one for eager to make or to refuse."""
-        storage, where = _storage(tensor), place(tensor)
+        storage, where = storage_of(tensor), place(tensor)
         if storage not in self._guarded and not is_plain(local_tensor(tensor)):
             return False
         if source.shape != tensor.shape:
@@ -114,18 +154,18 @@ class Recorder(TorchFunctionMode):
             source = new(current(source))
         elif place(source) == where:
             return True
-        elif _storage(source) in self._pending or _storage(source) in self._used:
+        elif storage_of(source) in self._pending or storage_of(source) in self._used:
             self._use(source)
             source = self._with_memory(source).detach().clone()
         else:
             source = source.detach()
-            self._borrowers.setdefault(_storage(source), []).append(storage)
+            self._borrowers.setdefault(storage_of(source), []).append(storage)
         # An alias, since `tensor` may get other memory before the copy is made.
         self.put_off(Copy("", tensor.detach() if is_plain(tensor) else tensor, where, source))
         return True
 
     def put_off(self, copy: Copy) -> None:
-        storage = _storage(copy.tensor)
+        storage = storage_of(copy.tensor)
         self.written.add(copy.place)
         self._pending.setdefault(storage, []).append(copy)
         self._release(storage)
@@ -136,14 +176,14 @@ class Recorder(TorchFunctionMode):
         """Let `storage` be written: the pending copies that read it get values of their own."""
         for borrower in dict.fromkeys(self._borrowers.pop(storage, ())):
             for index, copy in enumerate(pending := self._pending.get(borrower, [])):
-                if _storage(copy.source) is storage:
+                if storage_of(copy.source) is storage:
                     pending[index] = copy._replace(source=copy.source.clone())
 
     def _use(self, tensor: torch.Tensor) -> bool:
         """Let eager read and write `tensor`. True if it is on the meta device, and has memory elsewhere."""
         if not is_plain(local_tensor(tensor)):
             return False
-        storage = _storage(tensor)
+        storage = storage_of(tensor)
         self._release(storage)
         if storage not in self._pending and storage not in self._guarded:
             return False
@@ -162,7 +202,7 @@ class Recorder(TorchFunctionMode):
                     f"A hook uses {copies[0].name!r}, which is on the meta device, before all of it is loaded. "
                     "Call `to_empty` on the module first."
                 )
-            self._used.add(_storage(self._copies.view(next(iter(metas)))))
+            self._used.add(storage_of(self._copies.view(next(iter(metas)))))
         else:
             return False
         self._used.add(storage)
@@ -173,7 +213,7 @@ class Recorder(TorchFunctionMode):
             Plan(self._copies.outputs(copies, metas, at_once=True)).execute()
 
     def _with_memory(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_meta or _storage(tensor) not in self._used:
+        if not tensor.is_meta or storage_of(tensor) not in self._used:
             return tensor
         return like(tensor, self._copies.view(place(tensor)))
 
@@ -187,7 +227,7 @@ class Recorder(TorchFunctionMode):
         if storage not in self._names:
             self._names = {}
             for name, tensor in self._tensors().items():
-                self._names.setdefault(_storage(tensor), {})[name] = tensor
+                self._names.setdefault(storage_of(tensor), {})[name] = tensor
         return self._names.setdefault(storage, {})
 
     def _named(self, storage: object, copies: list[Copy]) -> list[Copy]:
@@ -210,12 +250,6 @@ class Recorder(TorchFunctionMode):
 def outside_tracing() -> Callable[[], AbstractContextManager[object]]:
     """Hooks allocate memory for parameters, which `tracing()` would make symbolic. Otherwise they keep their modes."""
     return without_overrides if is_wrapper(torch.empty(1, device="cpu")) else nullcontext
-
-
-def _storage(tensor: torch.Tensor) -> object:
-    """Unlike its address, this stays the same when a hook resizes it."""
-    local = local_tensor(tensor)
-    return local.untyped_storage() if is_plain(local) else id(tensor)
 
 
 def _into(tensor: torch.Tensor, copy: Copy) -> Copy:
