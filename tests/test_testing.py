@@ -84,7 +84,7 @@ def test_a_fault_in_one_shard_fails(monkeypatch):
 
 def test_other_names_fail():
     with pytest.raises(AssertionError, match=r"only eager gives \['Tensor'\]"):
-        assert_matches_eager(lambda x: {type(x["w"]).__name__: x["w"]}, WEIGHTS)
+        assert_matches_eager(lambda x: {type(x["w"]).__qualname__: x["w"]}, WEIGHTS)
 
 
 def test_mistakes_in_the_call():
