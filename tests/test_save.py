@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import regiontensor as rt
@@ -147,7 +148,7 @@ OLD_CHECKPOINTS = {
     "sharded": lambda directory: rt.save_checkpoint(weights(), directory, max_shard_size=48),
     "two shards": lambda directory: rt.save_checkpoint(weights(), directory, max_shard_size=96),
     "other shard names": lambda directory: write_indexed(directory, INDEX, "part{}.safetensors", save_file),
-    "other index": lambda directory: write_indexed(directory, "x.safetensors.index.json", "{}.safetensors", save_file),
+    "other index": lambda directory: write_indexed(directory, "x.bin.index.json", "{}.bin", torch.save),
     "bin": lambda directory: torch.save(weights(), directory / "pytorch_model.bin"),
     "sharded bin": lambda directory: write_indexed(
         directory, "pytorch_model.bin.index.json", "pytorch_model-0000{}-of-00003.bin", torch.save
@@ -163,7 +164,7 @@ UNRELATED = dict.fromkeys(["config.json", "training_args.bin", "model.fp16.safet
 def test_a_checkpoint_is_replaced_only_on_request_even_by_its_own_conversion(tmp_path, old, max_shard_size, names):
     OLD_CHECKPOINTS[old](tmp_path)
     tensors = {name: tensor + 1 for name, tensor in rt.open_checkpoint(tmp_path).items()}
-    unrelated = {name: data for name, data in UNRELATED.items() if "bin" not in old or "fp16" not in name}
+    unrelated = {name: data for name, data in UNRELATED.items() if old != "other index" or "fp16" not in name}
     for name, data in unrelated.items():
         (tmp_path / name).write_bytes(data)
     before = contents(tmp_path)
@@ -225,7 +226,8 @@ def test_a_destination_that_links_to_the_source(tmp_path, link):
 
 
 @posix_only
-def test_new_files_are_synced_before_old_ones_move_and_a_fresh_save_syncs_nothing(tmp_path, monkeypatch):
+@pytest.mark.parametrize("sync", [True, False])
+def test_new_files_are_synced_before_old_ones_move(tmp_path, monkeypatch, sync):
     synced, synced_at_first_move = set(), []
     rename = os.rename
 
@@ -236,9 +238,10 @@ def test_new_files_are_synced_before_old_ones_move_and_a_fresh_save_syncs_nothin
 
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
     monkeypatch.setattr(os, "rename", recording_rename)
-    rt.save_checkpoint(weights(), tmp_path)
+    rt.save_checkpoint(weights(), tmp_path, sync=False)
     assert not synced
-    write_checkpoint(weights(1), tmp_path, extra_files={"config.json": b"{}"}, max_shard_size=48, overwrite=True)
+    options = {"max_shard_size": 48, "overwrite": True, "sync": sync}
+    write_checkpoint(weights(1), tmp_path, extra_files={"config.json": b"{}"}, **options)
     assert {path.stat().st_ino for path in tmp_path.iterdir()} <= set(synced_at_first_move)
 
 
@@ -374,8 +377,102 @@ def test_writing_without_positional_writes_and_in_short_pieces(tmp_path, monkeyp
     with monkeypatch.context() as patch:
         patch.delattr(os, "pwrite", raising=False)
         patch.setattr(os, "write", lambda descriptor, data: write(descriptor, data[:3]))
-        output = OutputFile(str(tmp_path / "file"))
-        output.create(b"head", 14)
-        with output.open() as writer:
-            writer.write(6, memoryview(b"\n1234567").cast("I"))
+        output = OutputFile(str(tmp_path / "file"), 14, b"head", False, set())
+        output.share = 8
+        output.write(6, memoryview(b"\n1234567").cast("I"))
     assert (tmp_path / "file").read_bytes() == b"head\0\0\n1234567"
+
+
+def test_metadata_is_saved_in_each_shard_and_kept_in_place(tmp_path):
+    metadata = {"alpha": "8", 'é "\n': "😀"}
+    rt.save_checkpoint(weights(), tmp_path, metadata=metadata, max_shard_size=48)
+    for name in SHARDS:
+        with safe_open(tmp_path / name, "pt") as file:
+            assert file.metadata() == metadata | {"format": "pt"}
+    rt.save_checkpoint(convert(rt.open_checkpoint(tmp_path)), tmp_path, overwrite=True)
+    assert rt.open_checkpoint(tmp_path).metadata == metadata | {"format": "pt"}
+    rt.save_checkpoint(rt.open_checkpoint(tmp_path), tmp_path, overwrite=True, metadata={"format": "mlx"})
+    assert rt.open_checkpoint(tmp_path).metadata == {"format": "mlx"}
+    rt.save_checkpoint(weights(), tmp_path, overwrite=True)  # other weights, of which it may not be true
+    assert rt.open_checkpoint(tmp_path).metadata == {"format": "pt"}
+    with pytest.raises(rt.CheckpointError, match="metadata 'rank'"):
+        rt.save_checkpoint(weights(), tmp_path, overwrite=True, metadata={"rank": 4})
+
+
+@pytest.mark.parametrize("read", [lambda tensors: tensors, rt.load], ids=["symbolic", "real"])
+@pytest.mark.parametrize("stem", ["adapter_model", "diffusion_pytorch_model", "diffusion_pytorch_model.fp16"])
+@pytest.mark.parametrize("suffix, save", [("safetensors", save_file), ("bin", torch.save)])
+def test_a_save_in_place_keeps_the_name_that_its_library_looks_for(tmp_path, read, stem, suffix, save):
+    save(weights(), tmp_path / f"{stem}.{suffix}")
+    rt.save_checkpoint(
+        read({name: t + 1 for name, t in rt.open_checkpoint(tmp_path).items()}), tmp_path, overwrite=True
+    )
+    assert os.listdir(tmp_path) == [f"{stem}.safetensors"]
+    assert bits(load_file(tmp_path / f"{stem}.safetensors")) == bits(weights(1))
+
+
+def test_a_merged_model_does_not_replace_its_adapter(tmp_path):
+    rt.save_checkpoint(weights(), tmp_path / "base")
+    save_file({"delta": torch.ones(4)}, adapter := tmp_path / "adapter_model.safetensors")
+    delta = rt.open_checkpoint(adapter)["delta"]
+    rt.save_checkpoint(
+        {n: t + delta for n, t in rt.open_checkpoint(tmp_path / "base").items()}, tmp_path, overwrite=True
+    )
+    assert saved(tmp_path) == bits(weights(1))
+    assert load_file(adapter).keys() == {"delta"}
+
+
+def test_a_save_in_place_of_one_shard_does_not_lose_the_others(tmp_path):
+    rt.save_checkpoint(weights(), tmp_path, max_shard_size=48)
+    before = contents(tmp_path)
+    with pytest.raises(rt.CheckpointError, match="would lose 'b'"):
+        rt.save_checkpoint(rt.open_checkpoint(tmp_path / SHARDS[0]), tmp_path, overwrite=True)
+    assert contents(tmp_path) == before
+    rt.save_checkpoint({"a": rt.open_checkpoint(tmp_path)["a"]}, tmp_path, overwrite=True)
+    assert os.listdir(tmp_path) == ["model.safetensors"]
+
+
+@posix_only
+@pytest.mark.parametrize("shards", [1, 3, 300])
+def test_each_file_is_opened_once_and_synced_before_the_commit(tmp_path, monkeypatch, shards):
+    events, system_open, rename = [], os.open, os.rename
+
+    def recording_open(path, flags, *rest, **keywords):
+        if flags & os.O_WRONLY:
+            events.append(Path(path).name)
+        return system_open(path, flags, *rest, **keywords)
+
+    def recording_sync(descriptor):
+        status = os.fstat(descriptor)
+        is_file = stat.S_ISREG(status.st_mode)
+        events.append((status.st_ino, Path(f"/dev/fd/{descriptor}").read_bytes() if is_file else None))
+
+    monkeypatch.setattr(os, "open", recording_open)
+    monkeypatch.setattr(os, "fsync", recording_sync)
+    monkeypatch.setattr(os, "rename", lambda *paths: (events.append("rename"), rename(*paths)))
+    out, tensors = tmp_path / "new" / "out", {str(number): torch.randn(1024) for number in range(shards)}
+    rt.save_checkpoint(tensors, out, max_shard_size=4096, buffer_size=4096, threads=2)
+    first, last = events.index("rename"), len(events) - events[::-1].index("rename")
+    for path in out.iterdir():
+        assert events.count(path.name) == 1
+        assert (path.stat().st_ino, path.read_bytes()) in events[:first]
+    assert {(path.stat().st_ino, None) for path in (out, out.parent, tmp_path)} <= set(events[last:])
+
+
+@posix_only
+def test_more_unfinished_files_than_descriptors(tmp_path):
+    import resource
+
+    rt.save_checkpoint(weights(), tmp_path / "source")
+    symbolic = rt.open_checkpoint(tmp_path / "source")
+
+    def convert(tensors):
+        return {f"{n}.{kind}": t for n in range(300) for kind, t in enumerate([tensors["a"], tensors["b"].cumsum(0)])}
+
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 200, limits[1]))
+    try:
+        rt.save_checkpoint(convert(symbolic), tmp_path / "out", max_shard_size=96, sync=False)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert saved(tmp_path / "out") == bits(convert(weights()))

@@ -1,5 +1,6 @@
 """The table of cases: a job, its checkpoint and its contenders."""
 
+from functools import partial
 from typing import NamedTuple
 
 from benchmarks import conversions as convert
@@ -34,10 +35,11 @@ def loading(title, checkpoint, conversion, fraction=None, cold=False, others=Non
     return Case(title, checkpoint, contenders | ({FLOOR: floors.reading(fraction, cold)} if fraction else {}), cold)
 
 
-def saving(title, checkpoint, conversion, cap=None, huge_pages=False):
+def saving(title, checkpoint, conversion, cap=None, huge_pages=False, sync=False):
+    """Either all contenders sync, or none does."""
     names = ["eager + save_file", f"eager + save_file{HUGE}"][: 1 + huge_pages]
-    contenders = {OURS: ours.saving(conversion, cap), **dict.fromkeys(names, peers.saving(conversion))}
-    return Case(title, checkpoint, contenders | {FLOOR: floors.copying})
+    contenders = {OURS: ours.saving(conversion, cap, sync), **dict.fromkeys(names, peers.saving(conversion, sync))}
+    return Case(title, checkpoint, contenders | {FLOOR: partial(floors.copying, sync=sync)})
 
 
 def both_ways(name, contender):
@@ -80,6 +82,7 @@ CASES = {
     "rank": loading("One rank of 8, cached", "experts", **_RANK),
     "rank-cold": loading("One rank of 8, from disk", "experts", cold=True, **_RANK),
     "save": saving("File to file", "experts", convert.stack_experts, huge_pages=True),
+    "save-synced": saving("File to file, synced", "experts", convert.stack_experts, huge_pages=True, sync=True),
     "fp8": tuned("FP8 to bf16, 67 M elements", "fp8", convert.dequantise_fp8, 2, convert.dequantise_fp8_by_rows),
     "transpose": tuned("Transpose, 132 MB", "matrix", convert.transpose, 1),
     "trace": Case("Trace 44,544 experts", "nothing", {OURS: ours.tracing, "meta tensors": peers.tracing}),

@@ -1,5 +1,6 @@
 """Moving as many bytes with no format and no conversion: what the machine allows."""
 
+import ctypes
 import mmap
 import os
 import threading
@@ -52,8 +53,9 @@ def reading(fraction=1.0, cold=False):
     return run
 
 
-def copying(path):
+def copying(path, sync=False):
     """Reads into reused buffers and writes to a preallocated file, which measures faster than `copy_file_range`."""
+    write_back = ctypes.CDLL(None).sync_file_range
     with timed(), ThreadPoolExecutor(CORES) as pool:
         chunks, total = _chunks(path, 1.0, os.O_RDONLY)
         output = os.open(output_of(path) / "copy", os.O_WRONLY | os.O_CREAT)
@@ -64,5 +66,9 @@ def copying(path):
         def copy(descriptor, position, length, place):
             buffer = buffers[threading.get_ident()][:length]
             assert os.preadv(descriptor, [buffer], position) == os.pwrite(output, buffer, place) == length
+            if sync:  # the disk starts on it now, which measures faster than leaving all to `fsync`
+                write_back(output, ctypes.c_long(place), ctypes.c_long(length), 2)
 
         list(pool.map(copy, *zip(*chunks)))
+        if sync:
+            os.fsync(output)

@@ -16,10 +16,10 @@ def loading(convert):
     return run
 
 
-def saving(convert, cap=None):
+def saving(convert, cap=None, sync=False):
     def run(path):
         with timed(cap):
-            save_checkpoint(convert(open_checkpoint(path)), output_of(path))
+            save_checkpoint(convert(open_checkpoint(path)), output_of(path), sync=sync)
         return output_of(path)
 
     return run
@@ -60,9 +60,8 @@ def pretrained(path):
 
 
 def command_line(path):
-    timed_process(
-        "-m", "regiontensor", "convert", path, output_of(path), "--with", f"{conversions.__file__}:stack_experts"
-    )
+    function = f"{conversions.__file__}:stack_experts"
+    timed_process("-m", "regiontensor", "convert", path, output_of(path), "--with", function, "--no-sync")
     return output_of(path)
 
 

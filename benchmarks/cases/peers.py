@@ -48,10 +48,12 @@ def eager(convert, finish=lambda tensors: touched(packed(tensors)), **options):
     return run
 
 
-def saving(convert):
+def saving(convert, sync=False):
     def run(path):
         with timed():
-            save_file(convert(load_files(path)), output_of(path) / "model.safetensors")
+            save_file(convert(load_files(path)), file := output_of(path) / "model.safetensors")
+            if sync:
+                os.fsync(os.open(file, os.O_RDONLY))
         return output_of(path)
 
     return run

@@ -1,11 +1,14 @@
 """Open a checkpoint as symbolic tensors, and load tensors into new memory."""
 
 import os
+from collections import OrderedDict
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 from regiontensor.formats.checkpoint import read_checkpoint
+from regiontensor.formats.contents import Checkpoint
 from regiontensor.keys import check_dict
 from regiontensor.pauses import without_collection
 from regiontensor.plan.destinations import Fresh
@@ -17,18 +20,42 @@ from regiontensor.trace.tensor import RegionTensor, Storage, wrap
 from regiontensor.trace.values import value_of
 
 
-def open_checkpoint(path: str | os.PathLike[str]) -> dict[str, RegionTensor]:
+class OpenedCheckpoint(dict[str, RegionTensor]):
+    metadata: dict[str, str]
+    """The strings in the headers of its safetensors files."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As a state dict is pickled, so that `torch.load` takes it without knowing this class.
+        return OrderedDict, (), vars(self), None, iter(self.items())
+
+
+def open_checkpoint(path: str | os.PathLike[str]) -> OpenedCheckpoint:
     """The tensors of a weight file, an index, a directory or a URL, by name. Only headers are read."""
-    tensors = {}
-    shared: dict[Source, Storage] = {}
     with without_collection():
-        for name, source in read_checkpoint(path).items():
-            if source.views is None:
-                tensors[name] = wrap(row_major(source.shape, source.dtype), Storage(source))
+        return symbolic_tensors(read_checkpoint(path))
+
+
+def symbolic_tensors(checkpoint: Checkpoint) -> OpenedCheckpoint:
+    tensors = OpenedCheckpoint()
+    tensors.metadata = dict(checkpoint.metadata)
+    shared: dict[Source, Storage] = {}
+    for name, source in checkpoint.items():
+        if source.views is None:
+            tensors[name] = wrap(row_major(source.shape, source.dtype), Storage(source))
+        else:
+            layout = source.views[name]
+            storage = shared.setdefault(source, Storage(source))
+            tensors[name] = wrap(layout._replace(shape=torch.Size(layout.shape)), storage)
+    restored: dict[object, Any] = {}
+    for name, (identity, is_parameter, requires_grad) in checkpoint.pickled.items():
+        if identity not in restored:
+            tensor = tensors[name]
+            requires_grad &= tensor.dtype.is_floating_point or tensor.dtype.is_complex
+            if is_parameter:
+                restored[identity] = torch.nn.Parameter(tensor, requires_grad)
             else:
-                layout = source.views[name]
-                storage = shared.setdefault(source, Storage(source))
-                tensors[name] = wrap(layout._replace(shape=torch.Size(layout.shape)), storage)
+                restored[identity] = tensor.requires_grad_() if requires_grad else tensor
+        tensors[name] = restored[identity]
     return tensors
 
 

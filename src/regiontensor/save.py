@@ -4,20 +4,29 @@ import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from regiontensor.collective import from_first, place_in, together
 from regiontensor.errors import CheckpointError
-from regiontensor.formats.replacing import check_extra_name, replacement
-from regiontensor.formats.writing import INDEX_FILE, Description, Shard, index_of, lay_out, parse_size
+from regiontensor.formats.contents import Checkpoint
+from regiontensor.formats.names import DEFAULT_NAME, BaseName
+from regiontensor.formats.replacing import Destination, ExtraFiles, check_extra_files
+from regiontensor.formats.writing import Description, Shard, index_of, lay_out, parse_size
 from regiontensor.keys import check_dict
+from regiontensor.naming import name_after, name_in, reads_from, source_in, with_named_weights
 from regiontensor.pauses import without_collection
 from regiontensor.plan.destinations import FileRange
 from regiontensor.plan.plan import Plan
+from regiontensor.regions.layout import row_major
+from regiontensor.regions.sources import Extent, Source
+from regiontensor.regions.values import whole
 from regiontensor.storage.commit import Staging
+from regiontensor.storage.file import File
+from regiontensor.storage.output import MOST_OPEN, OutputFile
 from regiontensor.storage.paths import is_url
 from regiontensor.trace.values import Value, value_of
 
@@ -29,8 +38,10 @@ def save_checkpoint(
     tensors: Mapping[str, torch.Tensor],
     directory: str | os.PathLike[str],
     *,
-    max_shard_size: int | str = "5GB",
+    max_shard_size: int | str | None = None,
+    metadata: Mapping[str, str] | None = None,
     overwrite: bool = False,
+    sync: bool = True,
     group: "ProcessGroup | None" = None,
     progress: Callable[[int, int], None] | None = None,
     threads: int | None = None,
@@ -41,8 +52,11 @@ def save_checkpoint(
     However the save ends, the directory never opens as a half-written or mixed checkpoint, and no data is lost.
 
     Args:
-        max_shard_size: Bytes of data in a file, as a number or as text like "5GB". A larger tensor gets its own file.
+        max_shard_size: Bytes of data in a file, as a number or as text like "5GB", which is the default. A larger
+            tensor gets its own file.
+        metadata: Strings for the header of each file. By default, a save in place keeps those that were there.
         overwrite: Replace the checkpoint in `directory`, which may be the one that `tensors` come from.
+        sync: Return only when the files would survive a power cut. A save that replaces files always does.
         group: A process group whose ranks share a file system and all make this call with the same tensors. Each
             writes an equal share of the bytes. If one fails, all raise.
         progress: Called with the bytes done and the bytes in all, of this rank's share.
@@ -52,9 +66,10 @@ def save_checkpoint(
     write_checkpoint(
         tensors,
         directory,
-        extra_files={},
         max_shard_size=max_shard_size,
+        metadata=metadata,
         overwrite=overwrite,
+        sync=sync,
         group=group,
         progress=progress,
         threads=threads,
@@ -62,62 +77,101 @@ def save_checkpoint(
     )
 
 
+class Saved(NamedTuple):
+    weights: list[str]
+    """The files of the checkpoint, ending with the one that readers start from."""
+
+    extra_files: ExtraFiles
+    removed: list[str]
+
+
 def write_checkpoint(
     tensors: Mapping[str, torch.Tensor],
     directory: str | os.PathLike[str],
     *,
-    extra_files: Mapping[str, bytes],
-    max_shard_size: int | str = "5GB",
+    extra_files: ExtraFiles | None = None,
+    base: BaseName | None = None,
+    source: Checkpoint | None = None,
+    max_shard_size: int | str | None = None,
+    metadata: Mapping[str, str] | None = None,
     overwrite: bool = False,
+    sync: bool = True,
     group: "ProcessGroup | None" = None,
     progress: Callable[[int, int], None] | None = None,
-    threads: int | None = None,
-    buffer_size: int | None = None,
-) -> None:
-    """`save_checkpoint`, with small files that are committed together with the weights.
+    **options: Any,
+) -> Saved:
+    """`save_checkpoint`, with other files that are committed together with the weights.
 
-    Rank 0 alone creates and commits files, so only its `extra_files` and `overwrite` count.
+    Rank 0 alone names and commits the files, so only its arguments count for that, and only its result is complete.
+
+    Args:
+        base: The name of the files. By default, that of the checkpoint which they replace.
+        source: The checkpoint that is converted in place. By default, the tensors tell whether there is one.
+        options: For the plan.
     """
     rank, rank_count = place_in(group)
     with together(group), without_collection():
         check_dict(tensors)
-        path, shard_size = local_path(directory), parse_size(max_shard_size)
-        for name in extra_files:
-            check_extra_name(name)
+        path, shard_size = local_path(directory), None if max_shard_size is None else parse_size(max_shard_size)
         values = {name: value_of(tensor, name) for name, tensor in tensors.items()}
         own = [Description(name, tuple(value.shape), value.dtype) for name, value in values.items()]
+    staging, destination = Staging(path, from_first(group, uuid.uuid4().hex)), Destination(str(path))
 
-    # Rank 0's order holds for all: a converter that walks a set yields another order in each process.
-    token, agreed, agreed_size = from_first(group, (uuid.uuid4().hex, own if rank == 0 else [], shard_size))
-    with together(group), without_collection():
-        if rank:
-            _check_agreement(own, agreed, shard_size, agreed_size)
-        shards = lay_out(agreed, shard_size)
-        staging = Staging(path, token)
-        plan = Plan(list(_share(values, shards, staging, rank, rank_count)), threads=threads, buffer_size=buffer_size)
-
+    shards: list[Shard] = []
     with ExitStack() as attempt:
-        was_replaced = replacing = False
-        with together(group):
+        attempt.callback(staging.close)
+        with together(group), without_collection():
             if rank == 0:
                 was_replaced = attempt.enter_context(staging.begin())
-                replacing = any(replacement(path, extra_files, overwrite))
-                if replacing and not values:
+                occupied = bool(destination.entries())
+                if source is None:
+                    source = source_in(destination, values.values()) if occupied else Checkpoint()
+                if was_replaced and (source.files or reads_from(destination, values.values())):
+                    raise converted_already(path)
+                if base is None and occupied:
+                    base = name_after(source, any_name=True) if source.files else name_in(destination, values)
+                base = base or DEFAULT_NAME
+                shards = lay_out(own, shard_size, base, source.metadata if metadata is None else metadata)
+                names = [shard.name for shard in shards]
+                weights, extras = with_named_weights(base, names, destination, extra_files or {}, source)
+                check_extra_files(extras, weights)
+                replacement = partial(destination.replacement, base, weights, extras, source, overwrite)
+                if (replacing := any(replacement())) and not values:
                     raise CheckpointError(f"There are no tensors to save, so the checkpoint in {path} is kept.")
-        was_replaced, replacing = from_first(group, (was_replaced, replacing))
-        with together(group):
-            if was_replaced and _reads_from(plan, path):
-                raise converted_already(path)
-            new = _create(staging, shards, extra_files) if rank == 0 else []
-        with together(group):
-            plan.execute(progress=progress)
-            if replacing and rank:  # only its own host can flush what a rank wrote
-                for shard in shards:
-                    staging.file(shard.name).sync()
-        with together(group), attempt.pop_all():
+                sync = sync or replacing  # or a power cut could take the old files and leave no new ones
+        # Rank 0's order holds for all: a converter that walks a set yields another order in each process.
+        agreed, agreed_size, shards, sync = from_first(group, ([] if rank else own, shard_size, shards, sync))
+        with together(group), without_collection():
+            if rank:
+                _check_agreement(own, agreed, shard_size, agreed_size)
+            files = {
+                each.name: staging.file(each.name, each.size, b"" if rank else each.header, sync) for each in shards
+            }
+            outputs = list(_share(values, shards, files, rank, rank_count))
             if rank == 0:
-                hidden, old = replacement(path, extra_files, overwrite)  # again, since writing can take hours
-                staging.commit(hidden=hidden, old=old, new=new)
+                index = {weights[-1]: index_of(shards)} if len(shards) > 1 else {}
+                for name, contents in {**extras, **index}.items():
+                    if isinstance(contents, File):
+                        files[name] = staging.file(name, contents.size, b"", sync)
+                        outputs.append((contents.name, _bytes_of(contents), FileRange(files[name], 0)))
+                    elif contents is not None:
+                        files[name] = staging.file(name, len(contents), contents, sync)
+            for _, value, (file, _) in outputs:
+                file.share += value.nbytes
+            plan = Plan(outputs, **options)
+        with together(group):
+            for number, file in enumerate(files.values() if rank == 0 else ()):
+                if number < MOST_OPEN // 2 or not file.share:
+                    file.create()
+            plan.execute(progress=progress)
+            assert not any(file.share for file in files.values()), "A part of a file was not written."
+        with together(group), attempt.pop_all():
+            if rank:
+                return Saved([], {}, [])
+            hidden, old = replacement()  # again, since writing can take hours
+            new = [*[name for name in files if name != weights[-1]], weights[-1]]
+            staging.commit(hidden=hidden, old=old, new=new, sync=sync)
+    return Saved(weights, extras, [name for name in old if name not in files])
 
 
 def converted_already(directory: Path) -> CheckpointError:
@@ -139,7 +193,9 @@ def local_path(directory: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _check_agreement(own: Sequence[Description], first: Sequence[Description], own_size: int, first_size: int) -> None:
+def _check_agreement(
+    own: Sequence[Description], first: Sequence[Description], own_size: object, first_size: object
+) -> None:
     if own_size != first_size:
         raise CheckpointError(f"max_shard_size is {own_size} here and {first_size} on rank 0. Pass the same on all.")
     if differing := set(own).symmetric_difference(first):
@@ -155,14 +211,14 @@ def _check_agreement(own: Sequence[Description], first: Sequence[Description], o
 
 
 def _share(
-    values: Mapping[str, Value], shards: Sequence[Shard], staging: Staging, rank: int, rank_count: int
+    values: Mapping[str, Value], shards: Sequence[Shard], files: Mapping[str, OutputFile], rank: int, rank_count: int
 ) -> Iterator[tuple[str, Value, FileRange]]:
     """The elements that start within this rank's part of all the data, taken in the order of the files."""
     total = sum(shard.size - len(shard.header) for shard in shards)
     first, last = total * rank // rank_count, total * (rank + 1) // rank_count
     end = 0
     for shard in shards:
-        output = staging.file(shard.name)
+        output = files[shard.name]
         for name, position in shard.positions.items():
             value = values[name]
             begin, end = end, end + value.nbytes
@@ -175,19 +231,6 @@ def _share(
                     yield name, value.flat_range(start, stop), FileRange(output, position + start * width)
 
 
-def _create(staging: Staging, shards: Sequence[Shard], extra_files: Mapping[str, bytes]) -> list[str]:
-    """Stage everything but the tensors' data. Returns the names, ending with the one that readers start from."""
-    files = [(name, contents, len(contents)) for name, contents in extra_files.items()]
-    files += [(shard.name, shard.header, shard.size) for shard in shards]
-    if len(shards) > 1:
-        index = index_of(shards)
-        files.append((INDEX_FILE, index, len(index)))
-    for name, head, size in files:
-        staging.file(name).create(head, size)
-    return [name for name, _, _ in files]
-
-
-def _reads_from(plan: Plan, directory: Path) -> bool:
-    """Whether a source lies in `directory`, or is a link to a file there."""
-    parents = {os.path.dirname(path) for file in plan.files for path in (file.name, os.path.realpath(file.name))}
-    return os.path.realpath(directory) in map(os.path.realpath, parents)
+def _bytes_of(file: File) -> Value:
+    source = Source(file.name, (file.size,), torch.uint8, Extent(file, 0))
+    return Value(row_major(source.shape, source.dtype), whole(source))

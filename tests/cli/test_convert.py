@@ -148,9 +148,9 @@ def test_the_summary_names_the_directories_left_behind(run, model):
 
 
 def test_a_source_without_tensors_is_no_success(run):
-    torch.save({"w": torch.ones(2).numpy()}, "arrays.pt")
-    run("convert arrays.pt out").assert_error("no torch tensors")
-    run("diff arrays.pt arrays.pt").assert_error("Neither")
+    torch.save({"w": [1.0, 2.0]}, "lists.pt")
+    run("convert lists.pt out").assert_error("no tensors")
+    run("diff lists.pt lists.pt").assert_error("Neither")
 
 
 @pytest.mark.parametrize("start, encoding", [(codecs.BOM_UTF8, "utf-8"), (b"", "utf-16")])

@@ -31,6 +31,7 @@ def test_the_index_decides(tmp_path):
     write_shards(tmp_path, STALE, {"old": numbered(1)}, {"older": numbered(1)})
     tensors = write_shards(tmp_path, *SHARDS)
     save_file({**SHARDS[1], **STALE, "unlisted": numbered(1)}, tmp_path / SECOND)
+    tensors["unlisted"] = numbered(1)
     add_strays(tmp_path)
     assert_holds(tmp_path, tensors)
     assert_holds(tmp_path / INDEX, tensors)
@@ -169,7 +170,7 @@ def test_an_interrupted_save(tmp_path):
     assert_refused(tmp_path, "interrupted", "Rerun")
 
 
-@pytest.mark.parametrize("step", ["_read_weight_map", "read_safetensors"])
+@pytest.mark.parametrize("step", ["read_index", "read_safetensors"])
 @pytest.mark.parametrize("more", [{}, {"bias": numbered(1)}])
 def test_a_save_while_opening_gives_no_mixture_and_no_part(tmp_path, monkeypatch, step, more):
     write_shards(tmp_path / "model", *SHARDS)
@@ -183,7 +184,7 @@ def test_a_save_while_opening_gives_no_mixture_and_no_part(tmp_path, monkeypatch
         return result
 
     monkeypatch.setattr(reading, step, read_then_replace)
-    if step == "_read_weight_map" and not more:
+    if step == "read_index" and not more:
         assert_holds(tmp_path / "model", new)
     else:
         with pytest.raises(rt.CheckpointError, match="was changed"):
@@ -226,3 +227,116 @@ def test_local_safetensors_need_no_other_machinery(tmp_path):
 def test_a_bare_hub_name_says_how_to_write_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert_refused("google/flan-t5-small", "does not exist", "hf://google/flan-t5-small")
+
+
+def test_a_shard_that_the_index_leaves_out_belongs_to_its_set(tmp_path):
+    tensors = write_shards(tmp_path, *SHARDS)
+    write_index(tmp_path, {"weight": FIRST})
+    assert_holds(tmp_path, tensors)
+    assert_holds(tmp_path / INDEX, tensors)
+
+
+def test_an_index_that_names_the_wrong_shard(tmp_path):
+    tensors = write_shards(tmp_path, *SHARDS)
+    write_index(tmp_path, {"weight": SECOND, "scale": FIRST})
+    assert_holds(tmp_path, tensors)
+
+
+def test_unlisted_copies_must_agree(tmp_path):
+    shards = [{**shard, "same": numbered(3), "other": numbered(3, start=start)} for start, shard in enumerate(SHARDS)]
+    write_shards(tmp_path, *shards)
+    write_index(tmp_path, {"weight": FIRST, "scale": SECOND})
+    tensors = rt.open_checkpoint(tmp_path)
+    assert tensors["same"].tolist() == [0, 1, 2]
+    with pytest.raises(rt.CheckpointError, match=f"'other' is in {FIRST} and in {SECOND} with different values"):
+        tensors["other"].materialize()
+
+
+@pytest.mark.parametrize("stem", ["model", "diffusion_pytorch_model", "other"])
+@pytest.mark.parametrize(
+    "form", ["{}-0000{}-of-00002.fp16.safetensors", "{}.fp16-0000{}-of-00002.safetensors", "{}-{}-of-2.bf16.bin"]
+)
+def test_half_of_a_variant_is_refused(tmp_path, stem, form):
+    save_file(SHARDS[0], tmp_path / form.format(stem, 1))
+    assert_refused(tmp_path, "1 of 2")
+    save_file(SHARDS[1], tmp_path / form.format(stem, 2))
+    assert_holds(tmp_path, SHARDS[0] | SHARDS[1])
+
+
+@pytest.mark.parametrize("index", ["model.safetensors.index.fp16.json", "model.safetensors.fp16.index.json"])
+def test_the_index_of_a_variant(tmp_path, index):
+    save_file(SHARDS[0], tmp_path / "model.fp16-00001-of-00002.safetensors")
+    save_file(SHARDS[0] | SHARDS[1], tmp_path / "model.fp16-00002-of-00002.safetensors")
+    write_index(tmp_path, {"weight": "model.fp16-00001-of-00002.safetensors"}, index)
+    assert_holds(tmp_path, SHARDS[0] | SHARDS[1])
+
+
+@pytest.mark.parametrize("name", ["model.fp16", "diffusion_pytorch_model.non_ema", "adapter_model", "model.mine"])
+def test_a_standard_name_does_not_lose_to_a_file_beside_it(tmp_path, name):
+    save_file(SHARDS[0], tmp_path / f"{name}.safetensors")
+    save_file(SHARDS[1], tmp_path / "learned_embeds.safetensors")
+    assert_holds(tmp_path, SHARDS[0])
+
+
+def test_a_file_is_a_variant_only_of_its_twin(tmp_path):
+    save_file(SHARDS[0], tmp_path / "unet.fp16.safetensors")
+    save_file(SHARDS[1], tmp_path / "vae.safetensors")
+    save_file(STALE, tmp_path / "vae.fp16.safetensors")
+    assert_holds(tmp_path, SHARDS[0] | SHARDS[1])
+
+
+def test_a_single_file_beside_an_index_that_is_no_rival(tmp_path):
+    save_file(SHARDS[0], tmp_path / "model.safetensors")
+    write_index(tmp_path, {"weight": "model.safetensors"})
+    assert_holds(tmp_path, SHARDS[0])
+    write_index(tmp_path, {"weight": FIRST, "old": SECOND})  # whose shards are gone
+    assert_holds(tmp_path, SHARDS[0])
+    save_file(SHARDS[1], tmp_path / "mtp.safetensors")
+    write_index(tmp_path, {"weight": "model.safetensors", "scale": "mtp.safetensors"})
+    assert_holds(tmp_path, SHARDS[0] | SHARDS[1])
+
+
+@pytest.mark.parametrize("numbers, is_whole", [("01", True), ("012", True), ("02", False), ("0", False)])
+def test_shards_numbered_from_zero(tmp_path, numbers, is_whole):
+    for number in numbers:
+        save_file({number: numbered(1)}, tmp_path / f"model-0000{number}-of-00002.safetensors")
+    if is_whole:
+        assert_holds(tmp_path, dict.fromkeys(numbers, numbered(1)))
+    else:
+        assert_refused(tmp_path, "shards are missing")
+
+
+def test_the_config_may_name_the_weights(tmp_path):
+    save_file(STALE, tmp_path / "model.safetensors")
+    save_file(SHARDS[0], tmp_path / "tuned.safetensors")
+    (tmp_path / "config.json").write_text('{"transformers_weights": "tuned.safetensors"}')
+    assert_holds(tmp_path, SHARDS[0])
+    (tmp_path / "config.json").write_text('{"transformers_weights": "gone.safetensors"}')
+    assert_holds(tmp_path, STALE)
+
+
+def test_the_metadata_of_all_shards_is_kept(tmp_path):
+    write_shards(tmp_path, *SHARDS)
+    save_file(SHARDS[0], tmp_path / FIRST, {"alpha": "8", "part": "1"})
+    save_file(SHARDS[1], tmp_path / SECOND, {"alpha": "8", "part": "2", "rank": "4"})
+    tensors = rt.open_checkpoint(tmp_path)
+    assert isinstance(tensors, dict)
+    assert tensors.metadata == {"alpha": "8", "part": "1", f"{SECOND}:part": "2", "rank": "4"}
+    torch.save(tensors, tmp_path / "copy.pt")
+    assert_same(torch.load(tmp_path / "copy.pt"), SHARDS[0] | SHARDS[1])
+
+
+@pytest.mark.parametrize("fault", [AttributeError, ValueError, KeyError, MemoryError])
+@pytest.mark.parametrize("save", [save_file, torch.save])
+def test_a_fault_of_ours_is_not_blamed_on_the_file(tmp_path, monkeypatch, save, fault):
+    save({"weight" * 100: numbered(3)}, tmp_path / "model.bin")
+    preadv = os.preadv
+
+    def failing(descriptor, buffers, position):
+        if position:
+            raise fault("ours")
+        return preadv(descriptor, buffers, position)
+
+    monkeypatch.setattr(os, "preadv", failing)
+    with pytest.raises(fault, match="ours"):
+        rt.open_checkpoint(tmp_path)

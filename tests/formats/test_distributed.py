@@ -148,3 +148,38 @@ def test_chunks_must_cover_their_tensor_once(tmp_path, rows, cause):
         assert_refused(tmp_path, str(tmp_path), "'weight'", cause)
     else:
         assert_holds(tmp_path, {"weight": whole})
+
+
+def save_ranks(directory, files):
+    """`files` has a rank, a file's number, a name and the first of two rows for each."""
+    for rank, number, name, start in files:
+        offsets = {"DCP_SHARDING_INFO": json.dumps({name: {"saved_offsets": [start, 0]}}), "DCP_VERSION": "1.0"}
+        path = directory / f"shard-{rank:05}-model-{number:05}-of-00002.safetensors"
+        save_file({name: numbered(2, 2, start=2 * start)}, path, offsets)
+
+
+def test_another_file_of_the_last_rank_shows_that_one_is_missing(tmp_path):
+    save_ranks(tmp_path, [(r, n, name, 2 * r - 2) for r in (1, 2, 3, 4) for n, name in ((1, "a"), (2, "b"))])
+    assert_holds(tmp_path, dict.fromkeys("ab", numbered(8, 2)))
+    assert rt.open_checkpoint(tmp_path).metadata == {}
+    (tmp_path / "shard-00004-model-00002-of-00002.safetensors").unlink()
+    assert_refused(tmp_path, "'b' has 3 pieces", "file 2 of shard 4 is missing")
+
+
+def test_pipeline_stages_have_files_of_their_own(tmp_path):
+    save_ranks(tmp_path, [(1, 1, "a", 0), (2, 1, "a", 2), (3, 2, "b", 0), (4, 2, "b", 2)])
+    assert_holds(tmp_path, dict.fromkeys("ab", numbered(4, 2)))
+
+
+def test_the_config_shows_that_the_last_rank_is_missing(tmp_path):
+    save_ranks(tmp_path, [(rank, 1, "model.embed_tokens.weight", 2 * rank - 2) for rank in (1, 2, 3)])
+    (tmp_path / "config.json").write_text('{"vocab_size": 6}')
+    assert_holds(tmp_path, {"model.embed_tokens.weight": numbered(6, 2)})
+    (tmp_path / "config.json").write_text('{"vocab_size": 8}')
+    assert_refused(tmp_path, "has 6 rows", "vocab_size of 8")
+
+
+def test_the_index_shows_that_the_first_rank_overwrote_the_others(tmp_path):
+    dcp.save({"weight": numbered(4, 2)}, storage_writer=dcp.HuggingFaceStorageWriter(tmp_path))
+    save_rows(tmp_path / "model-00001-of-00001.safetensors", numbered(2, 2), 0)
+    assert_refused(tmp_path, "lists 32 bytes", "save_distributed=True")

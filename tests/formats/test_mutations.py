@@ -85,7 +85,10 @@ def test_mutated_indexes(directory, text):
     found = loaded(directory / "index.json")
     if found is not None:
         weight_map = json.loads(text.decode(errors="replace"))["weight_map"]
-        assert_same(found, {name: SHARDS[shard][name] for name, shard in weight_map.items()})
+        held = {name: tensor for shard in set(weight_map.values()) for name, tensor in SHARDS[shard].items()}
+        assert_same(
+            found, held | {name: SHARDS[file][name] for name, file in weight_map.items() if name in SHARDS[file]}
+        )
 
 
 @pytest.mark.parametrize("zipped", [True, False])

@@ -95,6 +95,7 @@ def test_a_training_checkpoint_gives_dotted_keys(save):
     state["cycle"] = state
     expected = {f"{top}.{name}": tensor for top in ("model", "module") for name, tensor in model.state_dict().items()}
     expected |= {"optimizer.state.0.step": one, "args.mask": one, "more.1.0": one, "more.2.key": marked}
+    expected["args.array"] = torch.arange(3)
     assert_holds(save(state), expected)
 
 
@@ -216,3 +217,43 @@ def test_shared_containers_cannot_spell_endless_names(tmp_path, monkeypatch):
         nested = [nested, nested]
     torch.save(nested, tmp_path / "model.pth")
     assert_refused(tmp_path, "model.pth", "over 1,000 objects")
+
+
+def test_numpy_arrays_are_tensors(save):
+    cube = np.arange(24).reshape(2, 3, 4)
+    codes = ["?", "u1", "i1", "i2", "u4", "i8", "f2", "f4", "f8", "c8", "c16", ">i4", ">f8", ">c8"]
+    arrays = {code: (cube * 11).astype(code) for code in codes}
+    arrays |= {"fortran": cube.T, "permuted": cube.transpose(1, 0, 2), "stepped": cube[:, ::2], "none": cube[:0]}
+    arrays["scalar"] = np.array(2.5)
+    others = {"text": np.array(["a"]), "objects": np.array([None]), "number": np.float32(1)}
+    path = save({"model": arrays, **others})
+    native = {f"model.{name}": array.astype(array.dtype.newbyteorder("=")) for name, array in arrays.items()}
+    assert_holds(path, {name: torch.from_numpy(array) for name, array in native.items()})
+    assert rt.open_checkpoint(path)["model.fortran"][1:, 2].tolist() == cube.T[1:, 2].tolist()
+    assert read_checkpoint(path).objects == list(others)
+
+
+def test_objects_and_their_kinds_are_as_after_torch_load(save):
+    weight, frozen, plain = torch.nn.Parameter(numbered(2, 2)), torch.nn.Parameter(numbered(2), False), numbered(3)
+    state = {"embedding": weight, "head": weight, "detached": weight.detach(), "frozen": frozen, "a": plain, "b": plain}
+    state |= {"tracked": numbered(2).requires_grad_(), "empty": (empty := numbered(0)), "empty too": empty}
+
+    def kinds(tensors):
+        return [
+            (
+                isinstance(tensor, torch.nn.Parameter),
+                tensor.requires_grad,
+                [tensor is each for each in tensors.values()],
+            )
+            for tensor in tensors.values()
+        ]
+
+    tensors = rt.open_checkpoint(save(state))
+    assert kinds(tensors) == kinds(state)
+    assert_same(rt.load({name: 2 * tensor for name, tensor in tensors.items()}), {n: 2 * t for n, t in state.items()})
+
+
+def test_the_other_values_are_named(save):
+    state = {"model": {"w": numbered(1)}, "step": 3, "nothing": None, "module": torch.nn.Linear(1, 1)}
+    state["optimizer"] = {"state": {0: {"mean": numbered(1)}}, "groups": [{"lr": 0.1}]}
+    assert sorted(read_checkpoint(save(state)).objects) == ["module", "optimizer.groups", "step"]

@@ -1,5 +1,6 @@
 """Transformers' own `from_pretrained` is the oracle."""
 
+import json
 import os
 import subprocess
 import sys
@@ -98,6 +99,22 @@ def test_a_tensor_that_the_index_does_not_list_counts(tmp_path):
     tensors = {name: tensor.clone() for name, tensor in load_file(shard).items()}
     save_file(tensors | {"lm_head.weight": torch.randn(64, 32)}, shard, {"format": "pt"})
     assert_same_model(hf.from_pretrained(cls, path), cls.from_pretrained(path))
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_an_index_may_list_an_absent_tensor_that_the_model_does_not_need(tmp_path, remote):
+    cls, path = make_checkpoint("LlamaForCausalLM", tmp_path, save_options={"max_shard_size": "10KB"})
+    index = json.loads((path / "model.safetensors.index.json").read_text())
+    shard = index["weight_map"]["model.norm.weight"]
+    index["weight_map"]["model.layers.0.self_attn.rotary_emb.inv_freq"] = shard
+    (path / "model.safetensors.index.json").write_text(json.dumps(index))
+    source = f"file://{path}" if remote else path
+    assert_same_tensors(hf.from_pretrained(cls, source).state_dict(), cls.from_pretrained(path).state_dict())
+    save_file(
+        {name: t.clone() for name, t in load_file(path / shard).items() if name != "model.norm.weight"}, path / shard
+    )
+    with pytest.raises(rt.CheckpointError, match=r"Missing: 'model\.norm\.weight'"):
+        hf.from_pretrained(cls, source)
 
 
 def test_the_model_trains_and_outlives_its_files(llama):

@@ -356,11 +356,7 @@ def test_racing_saves_leave_one_whole_checkpoint(tmp_path):
 def test_a_writer_left_over_from_a_cleared_save_fails(tmp_path):
     staging = Staging(tmp_path, "first")
     with suppress(KeyboardInterrupt), staging.begin():
-        staging.file("model.safetensors").create(b"", 8)
+        staging.file("model.safetensors", 8, b"", False).create()
         interrupt()
-    with (
-        Staging(tmp_path, "second").begin(),
-        pytest.raises(rt.CheckpointError, match=r"Cannot write .*model\.safetensors"),
-        staging.file("model.safetensors").open(),
-    ):
-        pass
+    with Staging(tmp_path, "second").begin(), pytest.raises(rt.CheckpointError, match=r"Cannot write .*model\.safe"):
+        staging.file("model.safetensors", 8, b"", False).create()

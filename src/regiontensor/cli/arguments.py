@@ -27,8 +27,11 @@ def parser() -> ArgumentParser:
     )
     _add_conversion(convert)
     convert.add_argument("destination", metavar="DST", help="the directory to write")
-    convert.add_argument("--max-shard-size", default="5GB", metavar="SIZE", help="data in one file (default: 5GB)")
+    convert.add_argument("--max-shard-size", metavar="SIZE", help="data in one file (default: 5GB)")
     convert.add_argument("--overwrite", action="store_true", help="replace the checkpoint in DST, which may be SRC")
+    convert.add_argument(
+        "--no-sync", dest="sync", action="store_false", help="do not wait until new files would survive a power cut"
+    )
 
     plan = command("plan", "show what loading a conversion would give, read and hold, without doing it")
     _add_conversion(plan)
@@ -39,9 +42,9 @@ def parser() -> ArgumentParser:
 
     diff = command(
         "diff",
-        "compare the names, shapes, dtypes and values of two checkpoints",
+        "compare the names, shapes, dtypes, values and metadata of two checkpoints",
         "Exits with 0 if they match, 1 if they differ, and 2 on an error. With no tolerance, every bit must match. "
-        "Only tensors are compared: not configs, nor other values in a torch.save file.",
+        "Configs are not compared, nor values in a torch.save file that are no tensors or arrays.",
     )
     diff.add_argument("first", metavar="A", help=_SOURCE)
     diff.add_argument("second", metavar="B", help=_SOURCE)
@@ -74,7 +77,8 @@ def _add_conversion(command: ArgumentParser) -> None:
         "--dtype",
         type=lambda name: _DTYPES.get(name, name.removeprefix("torch.")),
         choices=list(_DTYPES.values()),
-        help="cast the floating-point results; integers stay, and quantised weights are refused",
+        help="cast the floating-point results; integers and tensors stored wider than the rest stay, "
+        "and quantised weights and overflow are errors",
     )
 
 

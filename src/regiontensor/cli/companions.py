@@ -1,75 +1,138 @@
 """The files that `convert` writes beside the weights, and those that it leaves behind."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from regiontensor.cli.conversion import CONFIG, Conversion, adopted_config
+from regiontensor.cli.conversion import Conversion, adopted_config
 from regiontensor.cli.failures import UsageError
-from regiontensor.storage.directory import LocalDirectory
+from regiontensor.cli.quantisation import QUANTISATION_FILES
+from regiontensor.errors import CheckpointError
+from regiontensor.formats.checkpoint import neighbourhood, read_from
+from regiontensor.formats.contents import Checkpoint
+from regiontensor.formats.discovery import CONFIG, TRAINING_STATE, is_weights
+from regiontensor.formats.names import BaseName, parse_name
+from regiontensor.storage.directory import Directory, LocalDirectory
 from regiontensor.storage.file import File
-from regiontensor.storage.paths import is_url
 from regiontensor.units import size_text
 
 _LARGEST = 100 * 10**6
-"""Companions are held in memory. No tokenizer comes near this, so a larger file is weights or data of some kind."""
+"""Companions are held in memory. No tokenizer comes near this, so a larger file is data of some kind."""
 
-_OF_QUANTISATION = ("hf_quant_config.json", "quant_config.json", "quantization_config.json", "quantize_config.json")
-"""A loader that finds one of these takes the weights for quantised."""
+_NESTING = re.compile(r"^((model_)?state_dict|model|module|ema|_orig_mod)\.")
+_UNDER_OTHER_NAMES = "consolidated"
+"""Meta and Mistral publish the same model a second time, with their own names for its tensors."""
 
 
-class Companions(NamedTuple):
-    files: dict[str, bytes]
-    report: dict[str, list[str]]
-    """The names under each heading of the summary."""
+class Surroundings(NamedTuple):
+    """What lies in the directory of SRC."""
+
+    directory: Directory
+    companions: dict[str, File]
+    too_large: list[str]
+    weights: list[str]
+    directories: list[str]
+
+
+def surroundings(path: str | Path) -> Surroundings:
+    directory, entries = neighbourhood(path)
+    weights = [name for name in entries if not entries[name] and is_weights(name)]
+    names = [name for name in entries if not entries[name] and not is_weights(name)]
+    files = dict(zip(names, directory.map(directory.file, names)))
+    return Surroundings(
+        directory,
+        {name: file for name, file in files.items() if file.size <= _LARGEST},
+        [name for name, file in files.items() if file.size > _LARGEST],
+        weights,
+        [name for name in entries if entries[name]],
+    )
 
 
 def carry(
-    offered: Sequence[File], source: str, destination: Path, conversion: Conversion, overwrite: bool
-) -> Companions:
-    """`offered` are the files of the directory `source`. In place there are none, since they stay where they are."""
-    stale = _OF_QUANTISATION if conversion.dequantised else ()
+    around: Surroundings, destination: Path, conversion: Conversion, in_place: bool, overwrite: bool
+) -> tuple[dict[str, bytes | File | None], dict[str, list[str]]]:
+    """The files to commit with the weights, and the names under each heading of the summary."""
+    stale = QUANTISATION_FILES if conversion.was_quantised and conversion.is_plain else ()
+    changed = dict(conversion.changed_files)
     for name in stale:
-        if (destination / name).exists():
+        if (destination / name).exists() and name not in changed:
             raise UsageError(f"{destination / name} would call the new weights quantised. Move it away first.")
-    too_large = [file.base_name for file in offered if file.size > _LARGEST]
-    outdated = [file.base_name for file in offered if file.base_name in stale]
-    files = {
-        file.base_name: bytes(file.read_bytes(0, file.size))
-        for file in offered
-        if file.base_name not in too_large + outdated
-    }
-    config = conversion.config
-    if config is None and CONFIG not in files and source != os.path.realpath(destination):
-        config = _config_in(destination, conversion, overwrite)
-    updated = {} if config is None else {CONFIG: config}
+    if CONFIG not in around.companions and not in_place and (config := _config_in(destination, conversion, overwrite)):
+        changed[CONFIG] = config
     report = {
-        "Updated": list(updated),
-        "Copied": [name for name in files if name not in updated],
-        f"Did not copy, as over {size_text(_LARGEST)}:": too_large,
-        "Did not copy, as nothing is quantised now:": outdated,
-        "Did not copy the sub-directories": _directories_in(source, destination)
-        if offered and not is_url(source)
-        else [],
+        "Updated": [name for name in changed if changed[name] is not None],
+        "Left out, as the function asked:": [name for name in changed if changed[name] is None],
     }
-    return Companions(files | updated, report)
+    if in_place:
+        return {**changed}, report
+    offered = [name for name in around.companions if name not in changed]
+    small = {name: around.companions[name] for name in offered if name not in stale}
+    others = [name for name in around.weights if name not in conversion.source.files]
+    further = _further_weights(around.directory, others, conversion.source)
+    report |= {
+        "Copied": list(small),
+        "Copied, not converted:": further,
+        "Did not copy, as other copies of the model or a trainer's state:": [n for n in others if n not in further],
+        f"Did not copy, as over {size_text(_LARGEST)}:": around.too_large,
+        "Did not copy, as nothing is quantised now:": [name for name in offered if name in stale],
+        # Some models, such as sentence-transformers, keep a part of themselves in one.
+        "Did not copy the sub-directories": [
+            name
+            for name in around.directories
+            if os.path.realpath(os.path.join(around.directory.name, name)) != os.path.realpath(destination)
+        ],
+    }
+    files: dict[str, bytes | File | None] = {name: bytes(file.read_bytes(0, file.size)) for name, file in small.items()}
+    return files | dict(zip(further, around.directory.map(around.directory.file, further))) | changed, report
+
+
+def _further_weights(directory: Directory, names: list[str], source: Checkpoint) -> list[str]:
+    """Those of the weight files `names` that are not the model of `source` again, such as a draft or value head."""
+    if not source:  # the function has opened files of its own choice
+        return []
+    groups: defaultdict[tuple[BaseName, str], list[str]] = defaultdict(list)
+    for name in names:
+        if (parsed := parse_name(name)) and not TRAINING_STATE.fullmatch(name):
+            groups[parsed.base, parsed.suffix].append(name)
+    own = parse_name(source.files[0])
+    further = []
+    for (base, suffix), files in groups.items():
+        if base.stem.partition(".")[0] == _UNDER_OTHER_NAMES:
+            continue
+        held = {tensor for name in files for tensor in _names_in(directory, name)}
+        if base.stem == (own.base.stem if own else "model"):
+            # Under the model's own name, only numbered shards with nothing in common with it are something else.
+            numbered = suffix == "safetensors" and all((p := parse_name(name)) and p.shard_count for name in files)
+            is_further = numbered and bool(held) and held.isdisjoint(source)
+        else:
+            is_further = not _covers(held, source)
+        further += files if is_further else []
+    return sorted(further)
+
+
+def _names_in(directory: Directory, name: str) -> Collection[str]:
+    try:
+        return read_from(directory, [directory.file(name)])
+    except CheckpointError:  # `.bin` is the suffix of all kinds of data
+        return ()
+
+
+def _covers(held: set[str], source: Checkpoint) -> bool:
+    """Whether most tensors of `source` are among those `held`, perhaps as a trainer's checkpoint nests them."""
+    return 2 * len({_NESTING.sub("", name) for name in held}.union(held).intersection(source)) > len(source)
 
 
 def _config_in(destination: Path, conversion: Conversion, overwrite: bool) -> bytes | None:
     """SRC brings no config, so the one that lies in DST is what the new weights will be loaded by."""
     if not (destination / CONFIG).is_file():
         return None
-    config = adopted_config(LocalDirectory(str(destination)).file(CONFIG), conversion.tensors)
+    config = adopted_config(LocalDirectory(str(destination)).file(CONFIG), conversion)
     if config is not None and not overwrite:
         raise UsageError(
             f"{destination / CONFIG} names another dtype or quantisation than the new weights have. "
             "Pass --overwrite to update it, or choose another directory."
         )
     return config
-
-
-def _directories_in(source: str, destination: Path) -> list[str]:
-    """Some models, such as sentence-transformers, keep a part of themselves in one."""
-    paths = (path for path in Path(source).glob("[!.]*") if path.is_dir())
-    return sorted(path.name for path in paths if path.resolve() != destination.resolve())

@@ -4,89 +4,132 @@ import copy
 import json
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
-from regiontensor.checkpoint import open_checkpoint
-from regiontensor.cli.dtypes import are_plain, cast, drop_quantisation, main_dtype, quantised, set_dtype
+from regiontensor.checkpoint import symbolic_tensors
+from regiontensor.cli.dtypes import PLAIN, cast, main_dtype, set_dtype, wider_than_the_bulk
 from regiontensor.cli.failures import UsageError
 from regiontensor.cli.functions import Function
-from regiontensor.cli.tables import fold
-from regiontensor.formats.validation import parsing
+from regiontensor.cli.quantisation import are_plain, drop_quantisation, quantised, refuse_quantised
+from regiontensor.cli.tables import folded_list, source_remarks
+from regiontensor.errors import CheckpointError
+from regiontensor.formats.checkpoint import read_checkpoint
+from regiontensor.formats.contents import Checkpoint
+from regiontensor.formats.discovery import CONFIG, is_weights
+from regiontensor.formats.validation import read_json_object
+from regiontensor.pauses import without_collection
+from regiontensor.storage.commit import is_file_name
 from regiontensor.storage.file import File
 from regiontensor.trace.tensor import RegionTensor
 from regiontensor.units import counted
 
-CONFIG = "config.json"
-_MOST_UNUSED = 10
 
+@dataclass
+class Conversion:
+    source: Checkpoint
+    """Empty if the function opens SRC itself, and SRC is not one checkpoint."""
 
-class Conversion(NamedTuple):
     tensors: dict[str, torch.Tensor]
-    config: bytes | None
-    """The new config.json, if it differs from the old."""
+    metadata: dict[str, str]
+    changed_files: dict[str, bytes | None] = field(default_factory=dict)
+    """The new contents of the config and of other companions. None is for one that a function removed."""
 
-    unused: list[str]
+    unused: list[str] = field(default_factory=list)
     """The tensors of SRC that no result is made from."""
 
-    dequantised: bool = False
-    """Whether SRC has quantised weights, and the results have none."""
+    uncast: list[str] = field(default_factory=list)
+    is_plain: bool = False
+    """Whether no result is quantised."""
 
-    def describe_unused(self) -> str:
-        if not self.unused:
-            return ""
-        names = list(fold(dict.fromkeys(self.unused)))
-        if len(names) > _MOST_UNUSED:
-            names[_MOST_UNUSED:] = ["..."]
-        return "\n  ".join([f"{counted(len(self.unused), 'source tensor')} unused:", *names])
+    was_quantised: bool = False
+
+    def remarks(self) -> list[str]:
+        """What the results lack, or have other than was asked."""
+        return [
+            *folded_list(
+                f"{counted(len(self.uncast), 'tensor')} stored wider than the rest, so not cast:", self.uncast
+            ),
+            *folded_list(f"{counted(len(self.unused), 'source tensor')} unused:", self.unused),
+            *source_remarks(self.source),
+        ]
 
 
-def trace(options: Namespace, companions: Iterable[File]) -> Conversion:
+def trace(options: Namespace, companions: Mapping[str, File]) -> Conversion:
     functions = [Function(reference) for reference in options.functions]
     settings = dict(options.settings)
     _check(functions, settings)
     opens_source = bool(functions) and functions[0].opens_source
-    tensors: dict[str, torch.Tensor] = {} if opens_source else dict(open_checkpoint(options.source))
-    if not tensors and not opens_source:
-        raise UsageError("SRC holds no torch tensors. Other values, such as NumPy arrays, are not read.")
+    with without_collection():
+        source = Checkpoint()
+        with suppress(*[CheckpointError] * opens_source):
+            source = read_checkpoint(options.source)
+        opened = symbolic_tensors(source)
+    if not opened and not opens_source:
+        raise UsageError("SRC holds no tensors.")
+    tensors: dict[str, Any] = opened
     if not functions and not options.dtype:
-        return Conversion(tensors, None, [])
+        return Conversion(source, tensors, opened.metadata, is_plain=are_plain(tensors, ()))
 
     # Now, since the functions may write to these tensors.
-    stored, old_dtype = {name: _sources([tensor]) for name, tensor in tensors.items()}, main_dtype(tensors)
-    was_quantised = bool(quantised(tensors))
-    old_config = next((_read_config(file) for file in companions if file.base_name == CONFIG), None)
-    config = copy.deepcopy(old_config)
+    stored, old_dtype = _sources(tensors), main_dtype(tensors)
+    codes, wide = (_union(stored, names) for names in (quantised(tensors), wider_than_the_bulk(tensors)))
+    old_config = read_json_object(companions[CONFIG]) if CONFIG in companions else None
+    wanted = any("companion_files" in function.parameters for function in functions)
+    old_files = {name: bytes(file.read_bytes(0, file.size)) for name, file in companions.items() if wanted}
+    old_files.pop(CONFIG, None)
+    config, files = copy.deepcopy(old_config), dict(old_files)
     for function in functions:
-        tensors = function(options.source if function.opens_source else tensors, config, settings)
+        first = options.source if function.opens_source else tensors
+        tensors = function(first, {"config": config, "companion_files": files}, settings)
     if functions and not tensors:
         raise UsageError(f"{functions[-1].name} returned no tensors. Check its names against `regiontensor inspect`.")
-    dequantised = was_quantised and are_plain(tensors)
-    if config and dequantised:
+
+    made_from = _sources(tensors)
+    used = _union(made_from, tensors)
+    # A real result does not say what it is made from, so it stands for the stored tensor of its name.
+    made_from = {name: found or stored.get(name, found) for name, found in made_from.items()}
+    conversion = Conversion(source, tensors, opened.metadata, _changes(old_files, files), was_quantised=bool(codes))
+    conversion.unused = [] if opens_source else [name for name, sources in stored.items() if not sources <= used]
+    conversion.is_plain = are_plain(tensors, {name for name, found in made_from.items() if not found or found & codes})
+    if config and codes and conversion.is_plain:
         drop_quantisation(config)
     if options.dtype:
-        tensors = cast(tensors, options.dtype, config or {})
-    if config and (dtype := main_dtype(tensors)) and (options.dtype or dtype != old_dtype):
+        refuse_quantised(tensors, config or {})
+        narrow = _union(stored, stored) - wide
+        kept = [name for name, found in made_from.items() if found & wide and not found & narrow]
+        _cast(conversion, PLAIN[options.dtype], kept if source else wider_than_the_bulk(tensors))
+    if config and (dtype := main_dtype(conversion.tensors)) and (options.dtype or dtype != old_dtype):
         set_dtype(config, dtype)
-    used = _sources(tensors.values())
-    unused = [name for name, sources in stored.items() if not sources <= used]
-    return Conversion(tensors, None if config == old_config else _encode(config), unused, dequantised)
+    if config != old_config:
+        conversion.changed_files[CONFIG] = _encode(config)
+    return conversion
 
 
-def adopted_config(file: File, tensors: Mapping[str, torch.Tensor]) -> bytes | None:
+def _cast(conversion: Conversion, dtype: torch.dtype, wide: list[str]) -> None:
+    floats = {name: tensor for name, tensor in conversion.tensors.items() if tensor.dtype.is_floating_point}
+    conversion.uncast = [name for name in wide if name in floats and floats[name].dtype.itemsize > dtype.itemsize]
+    for name in conversion.uncast:
+        del floats[name]
+    conversion.tensors = conversion.tensors | {name: cast(name, tensor, dtype) for name, tensor in floats.items()}
+
+
+def adopted_config(file: File, conversion: Conversion) -> bytes | None:
     """A config that was written for other weights, made true of these. None if it is so already."""
-    old_config = _read_config(file)
+    old_config = read_json_object(file)
     config = copy.deepcopy(old_config)
-    if are_plain(tensors):
+    if conversion.is_plain:
         drop_quantisation(config)
-    if dtype := main_dtype(tensors):
+    if dtype := main_dtype(conversion.tensors):
         set_dtype(config, dtype)
     return None if config == old_config else _encode(config)
 
 
 def _check(functions: list[Function], settings: Mapping[str, str]) -> None:
-    known = {name for function in functions for name in function.parameters} - {"config"}
+    known = {name for function in functions for name in function.parameters} - {"config", "companion_files"}
     for name in settings:
         if name not in known:
             raise UsageError(
@@ -97,17 +140,25 @@ def _check(functions: list[Function], settings: Mapping[str, str]) -> None:
             raise UsageError(f"{function.name} opens SRC itself, so it must be the first --with.")
 
 
-def _sources(tensors: Iterable[torch.Tensor]) -> set[str]:
-    return {name for tensor in tensors if isinstance(tensor, RegionTensor) for name in tensor.sources()}
+def _sources(tensors: Mapping[str, torch.Tensor]) -> dict[str, set[str]]:
+    return {name: tensor.sources() if isinstance(tensor, RegionTensor) else set() for name, tensor in tensors.items()}
 
 
-def _read_config(file: File) -> dict[str, Any]:
-    # Not msgspec: transformers writes Infinity and NaN.
-    with parsing(file, "its JSON"):
-        config = json.loads(file.read_bytes(0, file.size))
-        if not isinstance(config, dict):
-            raise ValueError("it is not an object")
-    return config
+def _union(sources: Mapping[str, set[str]], names: Iterable[str]) -> set[str]:
+    return {source for name in names for source in sources[name]}
+
+
+def _changes(old: Mapping[str, bytes], new: Mapping[str, object]) -> dict[str, bytes | None]:
+    changes: dict[str, bytes | None] = {name: None for name in old if name not in new}
+    for name, contents in new.items():
+        if not isinstance(contents, bytes) or not is_file_name(name) or is_weights(name) or name == CONFIG:
+            raise UsageError(
+                f"companion_files[{name!r}] cannot be written. Give bytes, under a plain file name that is neither "
+                "config.json nor that of weights."
+            )
+        if contents != old.get(name):
+            changes[name] = contents
+    return changes
 
 
 def _encode(config: object) -> bytes:

@@ -9,13 +9,17 @@ from contextlib import contextmanager
 
 import torch.distributed as dist
 
-from regiontensor.cli.companions import carry
+from regiontensor.cli.companions import carry, surroundings
 from regiontensor.cli.conversion import trace
 from regiontensor.cli.failures import UsageError
 from regiontensor.cli.tables import printable, total
 from regiontensor.collective import place_in, together
-from regiontensor.formats.checkpoint import companion_files
+from regiontensor.formats.contents import Checkpoint
+from regiontensor.formats.discovery import CONFIG
+from regiontensor.formats.names import DEFAULT_NAME
+from regiontensor.formats.replacing import ExtraFiles
 from regiontensor.formats.writing import parse_size
+from regiontensor.naming import name_after
 from regiontensor.plan.plan import Progress
 from regiontensor.save import converted_already, local_path, write_checkpoint
 from regiontensor.storage.commit import recover
@@ -28,7 +32,7 @@ def run(options: Namespace) -> int:
         rank, rank_count = place_in(group)
         with together(group):
             try:
-                shard_size = parse_size(options.max_shard_size)
+                shard_size = None if options.max_shard_size is None else parse_size(options.max_shard_size)
             except ValueError as error:
                 raise UsageError(f"--max-shard-size: {error}") from None
             destination = local_path(options.destination)
@@ -38,32 +42,43 @@ def run(options: Namespace) -> int:
             if in_place and rank == 0 and recover(destination):
                 raise converted_already(destination)
         with together(group):
-            companions = companion_files(destination if in_place else options.source)
-            conversion = trace(options, companions)
-            files: dict[str, bytes] = {}
+            around = surroundings(destination if in_place else options.source)
+            conversion = trace(options, around.companions)
+            files: ExtraFiles = {}
             if rank == 0:
-                files, report = carry(
-                    [] if in_place else companions, source, destination, conversion, options.overwrite
-                )
+                files, report = carry(around, destination, conversion, in_place, options.overwrite)
+        # A lone file may be called anything, and so may a model that has been given another layout.
+        keeps_any_name = in_place or (bool(around.weights) and any(map(conversion.source.get, conversion.tensors)))
+        base = name_after(conversion.source, any_name=keeps_any_name)
         with _progress(rank, rank_count) as progress:
-            write_checkpoint(
+            saved = write_checkpoint(
                 conversion.tensors,
                 destination,
                 extra_files=files,
+                base=base,
+                source=(conversion.source or None) if in_place else Checkpoint(),
                 max_shard_size=shard_size,
+                metadata=conversion.metadata,
                 overwrite=options.overwrite,
+                sync=options.sync,
                 group=group,
                 progress=progress,
             )
     if rank == 0:
         ranks = f" on {rank_count} ranks" if rank_count > 1 else ""
         seconds = time.perf_counter() - started
-        print(f"Wrote {total(conversion.tensors.values())}, to {options.destination} in {seconds:.1f} s{ranks}")
+        place = options.destination if base == DEFAULT_NAME else os.path.join(options.destination, saved.weights[-1])
+        print(f"Wrote {total(conversion.tensors.values())}, to {printable(place)} in {seconds:.1f} s{ranks}")
+        if saved.extra_files.get(CONFIG) != files.get(CONFIG) and CONFIG not in report["Updated"]:
+            report["Updated"].append(CONFIG)
+            report["Copied"] = [name for name in report.get("Copied", ()) if name != CONFIG]
+        if in_place:
+            report["Left as they were:"] = [n for n in around.weights if n not in (*saved.weights, *saved.removed)]
         for heading, names in report.items():
             if names:
                 print(heading, ", ".join(map(printable, names)))
-        if conversion.unused:
-            print(conversion.describe_unused())
+        for line in conversion.remarks():
+            print(line)
     return 0
 
 

@@ -8,10 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from regiontensor.checkpoint import open_checkpoint
+from regiontensor.checkpoint import symbolic_tensors
 from regiontensor.cli.failures import UsageError
-from regiontensor.cli.tables import dtype_name, fold, printable, total
+from regiontensor.cli.tables import dtype_name, fold, folded_list, printable, shortened, total
+from regiontensor.formats.checkpoint import read_checkpoint
 from regiontensor.formats.dtypes import NAMES
+from regiontensor.formats.writing import DEFAULT_METADATA
 from regiontensor.plan.destinations import Fresh
 from regiontensor.plan.plan import Plan
 from regiontensor.trace.values import value_of
@@ -34,9 +36,10 @@ class Difference(NamedTuple):
 
 
 def run(options: Namespace) -> int:
-    first, second = open_checkpoint(options.first), open_checkpoint(options.second)
+    checkpoints = read_checkpoint(options.first), read_checkpoint(options.second)
+    first, second = map(symbolic_tensors, checkpoints)
     if not first and not second:
-        raise UsageError("Neither A nor B holds a torch tensor. Other values, such as NumPy arrays, are not read.")
+        raise UsageError("Neither A nor B holds a tensor.")
     shared = [name for name in first if name in second]
     comparable = [name for name in shared if first[name].shape == second[name].shape]
     tolerance = None if options.atol is None and options.rtol is None else (options.atol or 0, options.rtol or 0)
@@ -63,11 +66,21 @@ def run(options: Namespace) -> int:
                 largest = max((differences[name].largest for name in names), key=_severity)
                 detail = f": {rejected:,} of {counted(size, 'element')}, by up to {largest:.3g}"
             print(f"{kind:<9}  {label}{detail}")
+    a, b = (DEFAULT_METADATA | side.metadata for side in (first, second))
+    keys = [key for key in a | b if a.get(key) != b.get(key)]
+    for key in keys:
+        texts = [shortened(repr(side[key])) if key in side else "none" for side in (a, b)]
+        print(f"metadata   {shortened(key)}: {' and '.join(texts)}")
+    objects = {name for checkpoint in checkpoints for name in checkpoint.objects}
+    for line in folded_list(f"{counted(len(objects), 'stored value')} not compared, as no tensor:", objects):
+        print(line)
     worst = max(differences, key=lambda name: _severity(differences[name].largest), default=None)
     if worst is not None and differences[worst].largest:
         print(f"The largest difference is {differences[worst].largest:.3g}, in {printable(worst)}")
-    if differing := {name for details in findings.values() for name in details}:
-        print(f"Different: {len(differing):,} of {counted(len(first.keys() | second.keys()), 'tensor')}")
+    differing = {name for details in findings.values() for name in details}
+    if differing or keys:
+        tensors = f"{len(differing):,} of {counted(len(first.keys() | second.keys()), 'tensor')}"
+        print(f"Different: {tensors}" + f", and {counted(len(keys), 'key')} of the metadata" * bool(keys))
         return 1
     print(f"{'Identical' if tolerance is None and not options.ignore_dtypes else 'Matching'}: {total(first.values())}")
     return 0

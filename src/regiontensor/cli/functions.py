@@ -44,14 +44,15 @@ class Function:
         self.parameters = {parameter.name: parameter for parameter in parameters[1:] if parameter.kind in _BY_NAME}
 
     def __call__(
-        self, first: object, config: dict[str, Any] | None, settings: Mapping[str, str]
+        self, first: object, supplied: Mapping[str, object], settings: Mapping[str, str]
     ) -> dict[str, torch.Tensor]:
+        """`supplied` is what parameters get by their names alone."""
         keywords = {}
         for name, parameter in self.parameters.items():
             if name in settings:
                 keywords[name] = _parse(settings[name], parameter)
-            elif name == "config" and config is not None:
-                keywords[name] = config
+            elif supplied.get(name) is not None:
+                keywords[name] = supplied[name]
             elif parameter.default is Parameter.empty:
                 raise UsageError(
                     f"{self.name} takes `config`, but there is no config.json. Give SRC as a directory that has one."
@@ -64,8 +65,9 @@ class Function:
             raise UsageError(f"{self.name} returned {type(result).__name__}. Make it return a dict of tensors.")
         for key, value in result.items():
             if not isinstance(key, str) or not isinstance(value, torch.Tensor):
+                kind = "dict" if isinstance(value, dict) else type(value).__name__
                 raise UsageError(
-                    f"{self.name} returned {type(value).__name__} under the key {key!r}. "
+                    f"{self.name} returned {kind} under the key {key!r}. "
                     "Make it return a flat dict from strings to tensors."
                 )
         return dict(result)

@@ -5,8 +5,9 @@ from argparse import Namespace
 
 import torch
 
-from regiontensor.cli.tables import dtype_name, listing, printable, total
+from regiontensor.cli.tables import dtype_name, listing, printable, shortened, source_remarks, total
 from regiontensor.formats.checkpoint import read_checkpoint
+from regiontensor.formats.writing import DEFAULT_METADATA
 from regiontensor.regions.sources import Chunks, Extent, Source, Unreadable
 from regiontensor.units import counted
 
@@ -32,13 +33,21 @@ def run(options: Namespace) -> int:
             for name, tensor in tensors.items()
         }
         nbytes = sum(tensor.nbytes for tensor in tensors.values())
-        print(json.dumps({"bytes": nbytes, "files": distinct, "tensors": entries}))
+        report = {"bytes": nbytes, "files": distinct, "tensors": entries, "metadata": sources.metadata}
+        report |= {"objects": sources.objects} | ({"ranks": sources.rank_count} if sources.rank_count else {})
+        print(json.dumps(report))
         return 0
     print(listing(tensors, files))
     elements = sum(tensor.numel() for tensor in tensors.values())
     print(f"\n{total(tensors.values())}, {counted(elements, 'element')}, in {counted(len(distinct), 'file')}")
     if unreadable:
         print(f"{counted(len(unreadable), 'tensor')} cannot be read. {printable(next(iter(unreadable.values())))}")
+    if not sources.metadata.items() <= DEFAULT_METADATA.items():
+        print(
+            "Metadata:", *[f"  {shortened(key)}: {shortened(text)}" for key, text in sources.metadata.items()], sep="\n"
+        )
+    for line in source_remarks(sources):
+        print(line)
     return 0
 
 

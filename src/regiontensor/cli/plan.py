@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from regiontensor.checkpoint import fresh_outputs
+from regiontensor.cli.companions import surroundings
 from regiontensor.cli.conversion import trace
 from regiontensor.cli.tables import fold, listing, total
-from regiontensor.formats.checkpoint import companion_files
 from regiontensor.plan.plan import Plan
 from regiontensor.regions.expressions import flatten
 from regiontensor.regions.rows import Rows
@@ -34,14 +34,14 @@ pre { white-space: pre-wrap }
 
 
 def run(options: Namespace) -> int:
-    conversion = trace(options, companion_files(options.source))
+    conversion = trace(options, surroundings(options.source).companions)
     tensors, part = conversion.tensors, ""
     if options.shard:
         rank, rank_count = options.shard
         tensors = {name: _shard(tensor, rank, rank_count) for name, tensor in tensors.items()}
         part = f" on rank {rank} of {rank_count}"
     explanation = Plan(fresh_outputs(tensors)).explain()
-    summary = f"gives {total(tensors.values())}{part}\n{explanation}\n{conversion.describe_unused()}".rstrip()
+    summary = "\n".join([f"gives {total(tensors.values())}{part}", explanation, *conversion.remarks()])
     print(f"{listing(tensors)}\n\n{summary}")
     if options.html:
         sections = _sections(tensors)

@@ -7,9 +7,12 @@ from typing import Any
 
 import torch
 
+from regiontensor.formats.contents import Checkpoint
 from regiontensor.units import counted, size_text
 
 _INDEX = re.compile(r"(?<![^._/])(0|[1-9][0-9]{0,8})(?![^._/])")
+_MOST_LISTED = 20
+_LONGEST_TEXT = 100
 
 
 def fold(kinds: Mapping[str, Hashable]) -> dict[str, list[str]]:
@@ -38,6 +41,25 @@ def fold(kinds: Mapping[str, Hashable]) -> dict[str, list[str]]:
     return labels
 
 
+def folded_list(heading: str, names: Collection[str]) -> list[str]:
+    """The lines of `heading` over the first few folds. None if there are no names."""
+    labels = list(fold(dict.fromkeys(names)))
+    if len(labels) > _MOST_LISTED:
+        labels[_MOST_LISTED:] = ["..."]
+    return [heading, *[f"  {label}" for label in labels]] if labels else []
+
+
+def source_remarks(source: Checkpoint) -> list[str]:
+    """What the tensors of a checkpoint do not tell."""
+    remarks = folded_list(f"{counted(len(source.objects), 'stored value')} left out, as no tensor:", source.objects)
+    if source.rank_count:
+        remarks.append(
+            f"Found the files of {counted(source.rank_count, 'rank')}. Whole shapes are not recorded in them, "
+            "so check that no more ranks saved."
+        )
+    return remarks
+
+
 def _spell(numbers: Sequence[int]) -> str:
     if len(numbers) == 1:
         return str(numbers[0])
@@ -48,6 +70,11 @@ def _spell(numbers: Sequence[int]) -> str:
 def printable(text: str) -> str:
     """A name comes from a file, and must not move the cursor or forge a line."""
     return text if text.isprintable() else repr(text)
+
+
+def shortened(text: str) -> str:
+    """Metadata can hold a whole picture."""
+    return printable(text[:_LONGEST_TEXT]) + "..." * (len(text) > _LONGEST_TEXT)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -110,7 +110,10 @@ def read_legacy(file: File, reader: Reader) -> Archive:
     """Five pickles, then each storage after its count of elements."""
     contents = stream(file, reader, 0, file.size)
     references: list[Any] = []
-    _magic, _version, _system, root, keys = (unpickle(contents, references) for _ in range(5))
+    try:
+        _magic, _version, _system, root, keys = (unpickle(contents, references) for _ in range(5))
+    except MemoryError:  # A stream allocates whatever length a pickle states.
+        raise ValueError("a value in its pickle is longer than memory") from None
     described = {reference[2]: reference for reference in references if reference[0] == "storage"}
     storages, position = {}, contents.tell()
     for key in keys:

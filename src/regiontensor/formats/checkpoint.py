@@ -1,26 +1,35 @@
 """From a path or URL to the tensors that it holds. Only headers are read."""
 
-import codecs
+import math
 import os
-from collections.abc import Iterable
-
-import msgspec
+import re
+from collections.abc import Collection, Mapping
 
 from regiontensor.errors import CheckpointError
-from regiontensor.formats.chunks import check_whole, join_rank_files
+from regiontensor.formats.contents import Checkpoint
 from regiontensor.formats.discovery import (
+    CONFIG,
     DCP_METADATA,
     STANDARD_COMPANIONS,
     STANDARD_NAMES,
     checkpoint_names,
-    companion_names,
+    is_weights,
+    read_config,
 )
-from regiontensor.formats.safetensors import Header, read_safetensors
-from regiontensor.formats.validation import HEADER_LIMIT, ZIP_MAGIC, check_unique_keys, parsing, read_start, read_whole
-from regiontensor.regions.sources import Source
+from regiontensor.formats.index import read_index
+from regiontensor.formats.names import parse_name
+from regiontensor.formats.rank_files import SHARDING, check_whole, join_rank_files, take_offsets
+from regiontensor.formats.safetensors import read_safetensors
+from regiontensor.formats.validation import HEADER_LIMIT, ZIP_MAGIC, read_start
+from regiontensor.regions.sources import Extent, Source, Unreadable
 from regiontensor.storage.directory import Directory
 from regiontensor.storage.file import File
 from regiontensor.storage.paths import locate
+
+_COMPARED_AT_ONCE = 8 << 20
+_SHARD_NUMBER = re.compile(r"(?P<start>.+-)(?P<number>\d+)(?P<end>-of-(?P<count>\d+)\..+)")
+_MOST_UNLISTED = 1000
+"""A count in a name that exceeds the listed shards by more than this is a placeholder."""
 
 _LEGACY_NUMBER = 0x1950A86A20F9469CFC6C
 _LEGACY_MAGICS = (_LEGACY_NUMBER.to_bytes(10, "little"), b"L%dL" % _LEGACY_NUMBER)  # As text before pickle protocol 2.
@@ -32,34 +41,49 @@ _OTHER_FORMATS = {
 }
 
 
-def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Source]:
-    """The tensors of a weight file, an index or a directory, in the order in which they are stored."""
+def read_checkpoint(path: str | os.PathLike[str], *, allow_absent: bool = False) -> Checkpoint:
+    """The tensors of a weight file, an index or a directory, in the order in which they are stored.
+
+    With `allow_absent`, an index may list tensors that no shard holds.
+    """
     directory, file = locate(path, STANDARD_NAMES)
-    files = [file] if file else directory.map(directory.file, checkpoint_names(directory))
+    return read_from(directory, [file] if file else None, allow_absent=allow_absent)
+
+
+def read_from(directory: Directory, given: list[File] | None = None, *, allow_absent: bool = False) -> Checkpoint:
+    """The checkpoint that starts from the `given` files, or else the one that discovery finds."""
+    files = given or directory.map(directory.file, checkpoint_names(directory))
     if DCP_METADATA.fullmatch(files[0].base_name):
         from regiontensor.formats.distributed import read_distributed
 
         return read_distributed(directory, files)
     if files[0].name.endswith(".json"):
-        return _read_indexed(directory, files[0])
-    headers = directory.map(_read_weights, files)
-    if not file and all(header.sharding for header in headers):
-        return join_rank_files(directory.name, zip(files, headers))
-    return _join_unindexed(files, (header.sources for header in headers))
+        return _read_indexed(directory, files[0], allow_absent)
+    parts = dict(zip(files, directory.map(_read_weights, files)))
+    if not given and all(SHARDING in part.metadata for part in parts.values()):
+        return join_rank_files(directory.name, parts, read_config(directory, directory.entries([CONFIG])))
+    return _join_unindexed(parts)
 
 
-def companion_files(path: str | os.PathLike[str]) -> list[File]:
-    """The config, tokenizer and other such files of a checkpoint that is given as a directory, or by its index.
+def neighbourhood(path: str | os.PathLike[str]) -> tuple[Directory, dict[str, bool]]:
+    """The directory of a checkpoint, and whether each visible entry in it is a directory.
 
-    A lone weight file has none: what lies beside it may have nothing to do with it.
+    A lone weight file gets no entries: what lies beside it may have nothing to do with it.
     """
     directory, file = locate(path, STANDARD_COMPANIONS)
     if file and not file.name.endswith(".json"):
-        return []
-    return directory.map(directory.file, companion_names(directory))
+        return directory, {}
+    entries = directory.entries(STANDARD_COMPANIONS)
+    return directory, {name: entries[name] for name in sorted(entries) if not name.startswith(".")}
 
 
-def _read_weights(file: File) -> Header:
+def companion_files(path: str | os.PathLike[str]) -> list[File]:
+    """The config, tokenizer and other files beside a checkpoint that are not weights."""
+    directory, entries = neighbourhood(path)
+    return directory.map(directory.file, [name for name in entries if not entries[name] and not is_weights(name)])
+
+
+def _read_weights(file: File) -> Checkpoint:
     """Contents decide the format, since names mislead: `.bin` and `.pt` are used for both."""
     start = read_start(file)
     # The length of a safetensors header can look like the start of any other format, but none has `{` after it.
@@ -68,7 +92,7 @@ def _read_weights(file: File) -> Header:
         if zipped or any(magic in start[:32] for magic in _LEGACY_MAGICS):
             from regiontensor.formats.torch_save import read_torch_save
 
-            return Header(read_torch_save(file, zipped))
+            return read_torch_save(file, zipped)
         if int.from_bytes(start[:8], "little") > HEADER_LIMIT:
             for magic, cause in _OTHER_FORMATS.items():
                 if start.startswith(magic):
@@ -76,67 +100,89 @@ def _read_weights(file: File) -> Header:
     return read_safetensors(file, start)
 
 
-def _read_shard(directory: Directory, index: File, name: str) -> tuple[File, dict[str, Source]]:
-    file = directory.listed_file(name, index)
-    header = _read_weights(file)
-    check_whole(file, header)
-    return file, header.sources
+def _read_indexed(directory: Directory, index: File, allow_absent: bool) -> Checkpoint:
+    """All that the shards hold. The index only decides between copies of a name."""
 
+    def read_shard(name: str) -> tuple[File, Checkpoint]:
+        file = directory.listed_file(name, index)
+        return file, _read_weights(file)
 
-def _read_indexed(directory: Directory, index: File) -> dict[str, Source]:
-    weight_map = _read_weight_map(index)
-    shards = sorted(set(weight_map.values()))
-    contents = directory.map(lambda shard: _read_shard(directory, index, shard), shards)
-    shard_of = weight_map.get
-    sources = {
-        name: source
-        for shard, (_, held) in zip(shards, contents)
-        for name, source in held.items()
-        if shard_of(name) == shard
-    }
-    if len(sources) < len(weight_map):
-        name = next(name for name in weight_map if name not in sources)
+    weight_map, total_size = read_index(index)
+    listed = set(weight_map.values())
+    shards = sorted(listed | _unlisted_shards(directory, listed))
+    parts = dict(directory.map(read_shard, shards))
+    check_whole(index, total_size, parts)
+    joined, shard_of = Checkpoint(), weight_map.get
+    undecided: dict[str, dict[str, Source]] = {}
+    for shard, part in zip(shards, parts.values()):
+        for name, source in part.items():
+            if shard_of(name) == shard:
+                joined[name] = source
+            else:
+                joined.setdefault(name, source)
+                undecided.setdefault(name, {})[shard] = source
+    held = dict(zip(shards, parts.values()))
+    for name, copies in undecided.items():
+        if name not in held.get(weight_map.get(name, ""), ()) and not _are_equal(copies.values()):
+            reason = (
+                f"{name!r} is in {' and in '.join(copies)} with different values, and {index.name} does not say "
+                "which is current. Add it to the index, or leave it out."
+            )
+            joined[name] = Source(name, joined[name].shape, joined[name].dtype, Unreadable(reason))
+    if (absent := [name for name in weight_map if name not in joined]) and not allow_absent:
         raise CheckpointError(
-            f"{index.name} says that {name!r} is in {weight_map[name]}, which does not hold it. "
+            f"{index.name} says that {absent[0]!r} is in {weight_map[absent[0]]}, which does not hold it. "
             "They are not of the same save: download or save the checkpoint again."
         )
     # A save may have come between the index and the shards. Old shards then fail when they are read, and new ones
     # that hold just what the index lists are the whole new checkpoint. Otherwise the index must still be current.
-    if sum(len(held) for _, held in contents) > len(sources) or any(file.copied for file, _ in contents):
+    if undecided or absent or any(file.copied for file in parts):
         index.read_bytes(0, 1)
-    return sources
+    joined.files.append(index.base_name)
+    for shard, part in held.items():
+        joined.adopt(shard, part)
+    return joined
 
 
-def _read_weight_map(index: File) -> dict[str, str]:
-    if index.size > HEADER_LIMIT:
-        raise CheckpointError(
-            f"{index.name} takes {index.size:,} bytes, over the limit of {HEADER_LIMIT // 10**6} MB for an index. "
-            "Check the path, or split the checkpoint."
-        )
-    text = read_whole(index)
-    with parsing(index, "the index"):
-        members = msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8), type=dict[str, msgspec.Raw])
-        if "weight_map" not in members:
-            raise CheckpointError(
-                f'{index.name} is not the index of a checkpoint: it has no "weight_map". Pass its directory instead.'
-            )
-        weight_map = msgspec.json.decode(members.pop("weight_map"), type=dict[str, str])
-        other_quotes = sum(2 + bytes(member).count(b'"') for member in members.values())
-        check_unique_keys(text, 2 + 4 * len(weight_map) + other_quotes)
-    return weight_map
+def _unlisted_shards(directory: Directory, listed: set[str]) -> set[str]:
+    """The shards whose numbers put them among the `listed` ones."""
+    guesses = set()
+    for name in {(parsed.base, parsed.shard_count): name for name in listed if (parsed := parse_name(name))}.values():
+        if (match := _SHARD_NUMBER.fullmatch(name)) and int(match["count"]) <= len(listed) + _MOST_UNLISTED:
+            numbers = range(1, int(match["count"]) + 1)
+            guesses |= {f"{match['start']}{number:0{len(match['number'])}}{match['end']}" for number in numbers}
+    guesses -= listed
+    return guesses and guesses.intersection(directory.entries(guesses))
 
 
-def _join_unindexed(files: list[File], contents: Iterable[dict[str, Source]]) -> dict[str, Source]:
-    joined: dict[str, Source] = {}
-    earlier: list[tuple[File, dict[str, Source]]] = []
-    for file, sources in zip(files, contents):
-        if joined and not joined.keys().isdisjoint(sources):
-            name = next(name for name in sources if name in joined)
-            other = next(other for other, held in earlier if name in held)
+def _are_equal(sources: Collection[Source]) -> bool:
+    """Whether copies of a tensor have the same bytes, as a buffer that each rank wrote into its own shard does."""
+    if len(sources) == 1:
+        return True
+    first = next(iter(sources))
+    extents = [source.origin for source in sources if isinstance(source.origin, Extent) and source.views is None]
+    if len(extents) < len(sources) or any((each.shape, each.dtype) != (first.shape, first.dtype) for each in sources):
+        return False
+    size = math.prod(first.shape) * first.dtype.itemsize
+    for start in range(0, size, _COMPARED_AT_ONCE):
+        pieces = (file.read_bytes(at + start, min(_COMPARED_AT_ONCE, size - start)) for file, at in extents)
+        expected = next(pieces)
+        if any(piece != expected for piece in pieces):
+            return False
+    return True
+
+
+def _join_unindexed(parts: Mapping[File, Checkpoint]) -> Checkpoint:
+    joined = Checkpoint()
+    for file, part in parts.items():
+        if joined and not joined.keys().isdisjoint(part):
+            name = next(name for name in part if name in joined)
+            other = next(other for other in parts if name in parts[other])
             raise CheckpointError(
                 f"{other.name} and {file.name} both hold {name!r}, and no index says which is current. "
                 "Pass the path of the file that you mean."
             )
-        joined.update(sources)
-        earlier.append((file, sources))
+        take_offsets(file, part)
+        joined.update(part)
+        joined.adopt(file.base_name, part)
     return joined

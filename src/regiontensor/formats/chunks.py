@@ -1,6 +1,5 @@
 """Tensors that ranks saved in pieces."""
 
-import json
 import math
 from collections.abc import Iterable, Sequence
 
@@ -8,11 +7,9 @@ import numpy as np
 import torch
 
 from regiontensor.errors import CheckpointError
-from regiontensor.formats.safetensors import Header
-from regiontensor.formats.validation import checked_naturals, is_row_major, parsing
-from regiontensor.regions.layout import Shape, row_major
-from regiontensor.regions.sources import Chunk, Chunks, Extent, Source, Unreadable
-from regiontensor.storage.file import File
+from regiontensor.formats.validation import is_row_major
+from regiontensor.regions.layout import Shape
+from regiontensor.regions.sources import Chunk, Chunks, Source
 
 _CELL_LIMIT = 2**24
 
@@ -56,42 +53,3 @@ def _coverage_problem(shape: Shape, boxes: Sequence[tuple[Shape, Shape]]) -> str
         return None
     gap = np.unravel_index(covered.argmin(), covered.shape)
     return f"leave a gap at {tuple(sorted(cuts)[cell] for cuts, cell in zip(edges, gap))}"
-
-
-def _offsets(file: File, header: Header) -> dict[str, Shape]:
-    with parsing(file, "its record of offsets"):
-        records = json.loads(header.sharding)
-        return {name: checked_naturals(records[name]["saved_offsets"]) for name in header.sources}
-
-
-def check_whole(file: File, header: Header) -> None:
-    """Ranks that save without `save_distributed` overwrite each other's file, and index the piece that is left."""
-    for name, offsets in _offsets(file, header).items() if header.sharding else ():
-        if any(offsets):
-            raise CheckpointError(
-                f"{file.name} holds only one rank's piece of {name!r}, from {offsets} on. "
-                "Save it again with `HuggingFaceStorageWriter(..., save_distributed=True)`."
-            )
-
-
-def join_rank_files(place: str, ranks: Iterable[tuple[File, Header]]) -> dict[str, Source]:
-    pieces: dict[str, list[tuple[Shape, Source]]] = {}
-    for file, header in ranks:
-        for name, offsets in _offsets(file, header).items():
-            pieces.setdefault(name, []).append((offsets, header.sources[name]))
-    return {name: _join_pieces(place, name, found) for name, found in pieces.items()}
-
-
-def _join_pieces(place: str, name: str, pieces: list[tuple[Shape, Source]]) -> Source:
-    dtype, chunks = pieces[0][1].dtype, []
-    for offsets, piece in pieces:
-        if isinstance(piece.origin, Unreadable):
-            return piece
-        if piece.dtype != dtype:
-            raise CheckpointError(f"In {place}, {name!r} is both {dtype} and {piece.dtype}. Keep one save's files.")
-        assert isinstance(piece.origin, Extent)
-        chunks.append(Chunk(offsets, piece.shape, row_major(piece.shape, dtype).strides, piece.origin))
-    # These files do not record the whole shape. It is as far as the chunks reach, and an empty one may lie beyond.
-    filled = [chunk for chunk in chunks if 0 not in chunk.shape] or chunks
-    ends = [map(sum, zip(chunk.offsets, chunk.shape)) for chunk in filled]
-    return join_chunks(place, name, tuple(map(max, zip(*ends))), dtype, chunks)

@@ -2,13 +2,23 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
 
 from regiontensor.errors import CheckpointError
+from regiontensor.formats.index import read_index
+from regiontensor.formats.names import BaseName, is_index, parse_name
+from regiontensor.formats.validation import read_json_object
 from regiontensor.storage.commit import JOURNAL, WORKSPACE
 from regiontensor.storage.directory import Directory
 
+CONFIG = "config.json"
+NAMED_WEIGHTS = "transformers_weights"
+"""The key of a config that names the file which transformers starts from."""
+
 INDEX_SUFFIX = ".index.json"
 DCP_METADATA = re.compile(r"(__\d+)?\.metadata")
+RANK_FILE = re.compile(r"shard-(?P<rank>\d+)-model-(?P<number>\d+)-of-\d+\.safetensors")
 
 _ENTRY_POINTS = (
     "model.safetensors",
@@ -18,32 +28,37 @@ _ENTRY_POINTS = (
 )
 STANDARD_NAMES = (*_ENTRY_POINTS, *(name + INDEX_SUFFIX for name in _ENTRY_POINTS), ".metadata")
 STANDARD_COMPANIONS = (
-    *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
+    *(CONFIG, "generation_config.json", "preprocessor_config.json", "processor_config.json"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja"),
 )
 
-_NUMBERED = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d+)\.(?P<suffix>\w+)")
-_RANK_STEM = "shard-*-model"
-_VARIANT = re.compile(r"\.(fp8|fp16|bf16|fp32|ema|non_ema)[.-]")
-_TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
-_WEIGHTS = re.compile(
-    r".*\.(safetensors|bin|pt|pth|ckpt|distcp|metadata|index(\.\w+)?\.json"
-    r"|gguf|h5|keras|mlmodel|msgpack|nemo|onnx|onnx_data|ot|tflite)"
+TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.(bin|pt|pth|safetensors)")
+_OTHER_WEIGHTS = re.compile(
+    r".*\.(distcp|metadata|index(\.\w+)?\.json|gguf|h5|keras|mlmodel|msgpack|nemo|onnx|onnx_data|ot|tflite)"
 )
 
+_RANKS = BaseName("shard-*-model")
+_VARIANT = r"\.[a-z]\w*"
+_NUMBER = r"-\d+-of-\d+"
+_ANY_INDEX = r"(\.\w+)?\.index(\.\w+)?\.json"
 # In order of preference. Of the files in a directory, only those that match the first pattern to match any count.
 _KINDS = (
     r"model\.safetensors(\.index\.json)?",
     r"diffusion_pytorch_model\.safetensors(\.index\.json)?",
     r".+\.safetensors\.index\.json",
     DCP_METADATA.pattern,
-    r"shard-\d+-model-\d+-of-\d+\.safetensors",
-    r"model-\d+-of-\d+\.safetensors",
+    RANK_FILE.pattern,
+    rf"model(\.safetensors)?{_NUMBER}\.safetensors",
     r"pytorch_model\.bin(\.index\.json)?",
     r"diffusion_pytorch_model\.bin(\.index\.json)?",
+    rf"(diffusion_pytorch_)?model({_VARIANT}\.safetensors|\.safetensors{_ANY_INDEX})",
+    rf"(diffusion_pytorch_)?model({_VARIANT})?{_NUMBER}({_VARIANT})?\.safetensors",
+    rf"(adapter_model|pytorch_lora_weights)({_VARIANT})?\.safetensors",
+    r"(adapter_model|pytorch_lora_weights)\.bin",
+    rf"(diffusion_)?pytorch_model({_VARIANT}\.bin|\.bin{_ANY_INDEX})",
     r".+\.safetensors",
-    r".+\.(bin|pt|pth)\.index\.json",
+    rf".+\.(bin|pt|pth){_ANY_INDEX}",
     r".+\.(bin|pt|pth|ckpt)",
 )
 
@@ -61,11 +76,12 @@ def checkpoint_names(directory: Directory) -> list[str]:
         )
     if not names:
         raise _no_checkpoint(directory, entries)
-    if len(names) > 1 and any(name.endswith(INDEX_SUFFIX) for name in names):
-        raise CheckpointError(
-            f"{directory.name} holds both {names[0]} and {names[1]}, and nothing says which is current. "
-            "Pass the path of the one that you mean."
-        )
+    # With the files of one checkpoint, the config has nothing to choose between.
+    if len(names) > 1 or len({parsed[:2] for parsed in map(parse_name, entries) if parsed}) > 1:
+        if (named := read_config(directory, entries).get(NAMED_WEIGHTS)) in list(entries):
+            names = [named]
+    if len(names) > 1 and any(map(is_index, names)):
+        return [_choose(directory, names)]
     _check_numbering(directory, names)
     return names
 
@@ -74,15 +90,37 @@ def candidates(entries: Mapping[str, bool]) -> list[str]:
     """The files of the most preferred kind that is present, whether or not they make one whole checkpoint."""
     files = sorted(name for name, is_directory in entries.items() if not is_directory and not _is_stray(name))
     names: list[str] = next(filter(None, (_matching(kind, files) for kind in _KINDS)), [])
-    return [name for name in names if not _VARIANT.search(name)] or names
+    bases = {name: parsed.base for name in names if (parsed := parse_name(name))}
+    plain = {base.stem for base in bases.values() if not base.variant}
+    return [name for name in names if name not in bases or not (bases[name].variant and bases[name].stem in plain)]
 
 
-def companion_names(directory: Directory) -> list[str]:
-    """The files that are neither weights, indexes nor hidden."""
-    return sorted(
-        name
-        for name, is_directory in directory.entries(STANDARD_COMPANIONS).items()
-        if not is_directory and not name.startswith(".") and not _WEIGHTS.fullmatch(name)
+def is_weights(name: str) -> bool:
+    """Whether it names weights or an index, in any format."""
+    return bool(parse_name(name) or _OTHER_WEIGHTS.fullmatch(name))
+
+
+def read_config(directory: Directory, entries: Mapping[str, bool]) -> dict[str, Any]:
+    """Empty if there is none, or a damaged one: the weights can be read without it."""
+    with suppress(CheckpointError):
+        if CONFIG in entries:
+            return read_json_object(directory.file(CONFIG))
+    return {}
+
+
+def _choose(directory: Directory, names: list[str]) -> str:
+    """A single file and an index are rivals, unless the index lists that file or none of its own are left."""
+    if len(names) == 2 and len(indexes := list(filter(is_index, names))) == 1:
+        [index], [single] = indexes, set(names).difference(indexes)
+        with suppress(CheckpointError):
+            shards = set(read_index(directory.file(index)).weight_map.values())
+            if single in shards:
+                return index
+            if not {shard.partition("/")[0] for shard in shards} & directory.entries(shards).keys():
+                return single
+    raise CheckpointError(
+        f"{directory.name} holds both {names[0]} and {names[1]}, and nothing says which is current. "
+        "Pass the path of the one that you mean."
     )
 
 
@@ -100,7 +138,7 @@ def _matching(pattern: str, names: Iterable[str]) -> list[str]:
 
 
 def _is_stray(name: str) -> bool:
-    return (name.startswith(".") and name != ".metadata") or bool(_TRAINING_STATE.fullmatch(name))
+    return (name.startswith(".") and name != ".metadata") or bool(TRAINING_STATE.fullmatch(name))
 
 
 def _no_checkpoint(directory: Directory, entries: dict[str, bool]) -> CheckpointError:
@@ -118,19 +156,21 @@ def _no_checkpoint(directory: Directory, entries: dict[str, bool]) -> Checkpoint
 
 def _check_numbering(directory: Directory, names: list[str]) -> None:
     """With no index, only their names tell that shards are all there, and of one save."""
-    sets: dict[tuple[str, int], list[int]] = {}
-    for match in filter(None, map(_NUMBERED.fullmatch, names)):
-        stem = _RANK_STEM if re.fullmatch(r"shard-\d+-model", match["stem"]) else match["stem"]
-        sets.setdefault((stem, int(match["count"])), []).append(int(match["number"]))
-    if len({stem for stem, _ in sets}) < len(sets):
+    sets: dict[tuple[BaseName, int], set[int]] = {}
+    for name in names:
+        if (parsed := parse_name(name)) and parsed.number is not None and parsed.shard_count is not None:
+            base = _RANKS if RANK_FILE.fullmatch(name) else parsed.base
+            sets.setdefault((base, parsed.shard_count), set()).add(parsed.number)
+    if len({base for base, _ in sets}) < len(sets):
         raise CheckpointError(
             f"{directory.name} holds shards of several saves, and no index that says which is current. "
             "Restore the index, or remove the older shards."
         )
-    for (stem, count), numbers in sets.items():
-        # The ranks of a distributed save write only the numbers that they have tensors for.
-        if stem != _RANK_STEM and len({number for number in numbers if 1 <= number <= count}) < count:
+    for (base, count), numbers in sets.items():
+        # Writers count from 1 or from 0. The ranks of a distributed save write only the numbers that they have
+        # tensors for.
+        if base != _RANKS and not any(all(n in numbers for n in range(first, first + count)) for first in (0, 1)):
             raise CheckpointError(
                 f"{directory.name} has no index, and shards are missing: it holds {len(numbers)} of {count} "
-                f"named {stem}. Finish the download, copy or save."
+                f"named {'.'.join(filter(None, base))}. Finish the download, copy or save."
             )

@@ -8,6 +8,7 @@ import torch
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.archives import PICKLE_LIMIT, read_zip
 from regiontensor.formats.chunks import join_chunks
+from regiontensor.formats.contents import Checkpoint
 from regiontensor.formats.pickles import dtype_of, plain_sizes, unpickle
 from regiontensor.formats.safetensors import read_safetensors
 from regiontensor.formats.torch_save import view_of
@@ -40,13 +41,14 @@ class _Stored(NamedTuple):
     length: int
 
 
-def read_distributed(directory: Directory, listings: list[File]) -> dict[str, Source]:
+def read_distributed(directory: Directory, listings: list[File]) -> Checkpoint:
     """`listings` is `.metadata`, or one `__0.metadata` and so on for each rank of a save without collectives."""
     if listings[0].base_name == ".metadata":
         listings = listings[:1]
-    sources: dict[str, Source] = {}
+    sources = Checkpoint()
     stored = [chunk for listing in listings for chunk in _read_metadata(listing, sources)]
     paths = sorted({chunk.path for chunk in stored})
+    sources.files = [*[listing.base_name for listing in listings], *paths]
     files = dict(zip(paths, directory.map(lambda path: directory.listed_file(path, listings[0]), paths)))
     finder = _ChunkFinder()
     chunks: dict[str, list[Chunk]] = {name: [] for name, source in sources.items() if source.origin is None}
@@ -57,19 +59,20 @@ def read_distributed(directory: Directory, listings: list[File]) -> dict[str, So
     return sources
 
 
-def _read_metadata(listing: File, sources: dict[str, Source]) -> list[_Stored]:
+def _read_metadata(listing: File, sources: Checkpoint) -> list[_Stored]:
     """Adds its tensors to `sources`, with no origin unless they are unreadable."""
     if listing.size > PICKLE_LIMIT:
         raise CheckpointError(f"{listing.name} takes over 1 GB, the limit. Save the checkpoint in parts.")
     stored = []
-    with parsing(listing, "its list of chunks"):
+    with parsing(listing, "its list of chunks", untyped=True):
         metadata = unpickle(io.BytesIO(read_whole(listing))).state
         places = {
             (index.state["fqn"], plain_sizes(index.state.get("offset"))): place.state
             for index, place in metadata["storage_data"].items()
         }
         for name, entry in metadata["state_dict_metadata"].items():
-            if entry.name.endswith(".BytesStorageMetadata"):  # Not a tensor.
+            if entry.name.endswith(".BytesStorageMetadata"):
+                sources.objects.append(str(name))
                 continue
             source = _describe(listing, name, entry.state)
             earlier = sources.setdefault(name, source)
@@ -115,7 +118,7 @@ class _ChunkFinder:
         if chunk.position + chunk.length > file.size:
             raise damaged(file, f"it is truncated, with {file.size:,} bytes where {chunk.name!r} ends later")
         start = file.read_bytes(chunk.position, _PREFIX_LENGTH)
-        with parsing(file, f"the chunk of {chunk.name!r} at {chunk.offsets}"):
+        with parsing(file, f"the chunk of {chunk.name!r} at {chunk.offsets}", untyped=True):
             find = self._find_in_zip if start.startswith(ZIP_MAGIC) else self._find_in_safetensors
             return Chunk(chunk.offsets, chunk.shape, *find(file, chunk, start))
 
@@ -144,7 +147,7 @@ class _ChunkFinder:
     def _find_in_safetensors(self, file: File, chunk: _Stored, start: bytearray) -> tuple[Shape, Extent]:
         """With `SerializationFormat.SAFETENSORS`, all tensors of a file are listed at the start of one header."""
         if (file, chunk.position) not in self._headers:
-            self._headers[file, chunk.position] = read_safetensors(file, start, chunk.position).sources
+            self._headers[file, chunk.position] = read_safetensors(file, start, chunk.position)
         source = self._headers[file, chunk.position][chunk.name]
         _check_match(chunk, source.shape, source.dtype)
         assert isinstance(source.origin, Extent)

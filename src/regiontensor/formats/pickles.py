@@ -66,7 +66,8 @@ class _Unpickler(pickle._Unpickler):
 
 def unpickle(stream: IO[bytes], references: list[Any] | None = None) -> Any:
     """The next pickle in the stream, as plain values and stand-ins. Its persistent ids are added to `references`."""
-    unpickler = _Unpickler(stream, encoding="utf-8", errors="replace")
+    # Python 2 had one type for text and for the bytes of an array, so decoding must lose nothing.
+    unpickler = _Unpickler(stream, encoding="utf-8", errors="surrogateescape")
     unpickler.references = [] if references is None else references
     return unpickler.load()
 

@@ -1,27 +1,20 @@
 """The header of a safetensors file: a length, then JSON that says where each tensor lies in the rest."""
 
+import json
 import math
 from functools import lru_cache
-from typing import Any, NamedTuple
 
 import msgspec
 import torch
 
 from regiontensor.algebra.nest import from_fields
 from regiontensor.errors import CheckpointError
+from regiontensor.formats.contents import Checkpoint
 from regiontensor.formats.dtypes import BITS, DTYPES
 from regiontensor.formats.validation import HEADER_LIMIT, check_unique_keys, checked_shape, damaged, parsing
 from regiontensor.regions.layout import Shape
 from regiontensor.regions.sources import Extent, Source, Unreadable
 from regiontensor.storage.file import File
-
-
-class Header(NamedTuple):
-    sources: dict[str, Source]
-    """In the order of their data."""
-
-    sharding: Any = None
-    """If torch.distributed.checkpoint wrote the file, JSON that says where in the whole tensors its own lie."""
 
 
 class _Entry(msgspec.Struct, gc=False):
@@ -36,7 +29,7 @@ _decode_entry = msgspec.json.Decoder(_Entry).decode
 _decode_metadata = msgspec.json.Decoder(dict[str, object] | None).decode
 
 
-def read_safetensors(file: File, start: bytearray, position: int = 0) -> Header:
+def read_safetensors(file: File, start: bytearray, position: int = 0) -> Checkpoint:
     """Read what lies from `position` to the end of the file. `start` holds the first bytes of it, at least eight."""
     length = int.from_bytes(start[:8], "little")
     if length > HEADER_LIMIT:
@@ -58,12 +51,16 @@ def read_safetensors(file: File, start: bytearray, position: int = 0) -> Header:
             quotes, metadata = 2 + raw.count(b'"'), _decode_metadata(raw)
         entries = list(map(_decode_entry, members.values()))
         check_unique_keys(text, quotes + _QUOTES_PER_ENTRY * len(entries))
-        return Header(_sources(file, base, list(members), entries), (metadata or {}).get("DCP_SHARDING_INFO"))
+        sources = _sources(file, base, list(members), entries)
+    # The format allows only strings, but writers that make the header by hand put numbers in too.
+    for key, value in (metadata or {}).items():
+        sources.metadata[key] = value if isinstance(value, str) else json.dumps(value)
+    return sources
 
 
-def _sources(file: File, base: int, names: list[str], entries: list[_Entry]) -> dict[str, Source]:
+def _sources(file: File, base: int, names: list[str], entries: list[_Entry]) -> Checkpoint:
     ranges = [entry.data_offsets for entry in entries]
-    sources, end = {}, 0
+    sources, end = Checkpoint(), 0
     for index in sorted(range(len(ranges)), key=ranges.__getitem__):
         name, entry, (start, stop) = names[index], entries[index], ranges[index]
         if start != end:

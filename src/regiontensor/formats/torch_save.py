@@ -9,10 +9,12 @@ import torch
 
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.archives import Archive, Record, read_legacy, read_zip, storage_dtype
+from regiontensor.formats.arrays import array_dtype, is_array, read_array
+from regiontensor.formats.contents import Checkpoint, Pickled
 from regiontensor.formats.pickles import StandIn, dtype_of, plain_sizes
 from regiontensor.formats.validation import checked_naturals, checked_shape, is_row_major, parsing
 from regiontensor.regions.layout import Layout
-from regiontensor.regions.sources import Source, Unreadable
+from regiontensor.regions.sources import Extent, Source, Unreadable
 from regiontensor.storage.file import File
 
 OBJECT_LIMIT = 2_000_000
@@ -28,13 +30,19 @@ class View(NamedTuple):
     layout: Layout
 
 
-def read_torch_save(file: File, zipped: bool) -> dict[str, Source]:
-    with parsing(file, "what torch.save wrote"), file.open() as reader:
+def read_torch_save(file: File, zipped: bool) -> Checkpoint:
+    with file.open() as reader, parsing(file, "what torch.save wrote", untyped=True):
         archive = read_zip(file, reader, 0, file.size) if zipped else read_legacy(file, reader)
-        views = {name: view_of(archive, tensor) for name, tensor in _named_tensors(file, archive.root).items()}
+        tensors, objects = _named_values(file, archive.root)
+        views_of = {
+            tensor: _array_view(file, tensor) if is_array(tensor) else view_of(archive, tensor)
+            for tensor in dict.fromkeys(tensors.values())
+        }
+        pickled = {tensor: Pickled(object(), *_autograd_flags(tensor)) for tensor in views_of}
     sources: dict[str, Source] = {}
     sharing: dict[Record, dict[str, Layout]] = {}
-    for name, view in views.items():
+    for name, tensor in tensors.items():
+        view = views_of[tensor]
         if isinstance(view, str):
             sources[name] = Source(name, (), torch.uint8, Unreadable(f"{name!r} in {file.name} {view}"))
         elif 0 in view.layout.shape:
@@ -43,7 +51,25 @@ def read_torch_save(file: File, zipped: bool) -> dict[str, Source]:
             sharing.setdefault(view.storage, {})[name] = view.layout
     for storage, layouts in sharing.items():
         sources.update(dict.fromkeys(layouts, _source(storage, layouts)))
-    return {name: sources[name] for name in views}
+    checkpoint = Checkpoint((name, sources[name]) for name in tensors)
+    checkpoint.pickled = {name: pickled[each] for name, each in tensors.items() if isinstance(views_of[each], View)}
+    checkpoint.objects = objects
+    return checkpoint
+
+
+def _array_view(file: File, array: StandIn) -> View:
+    data, layout = read_array(file, array)
+    return View(Record(Extent(data, 0), data.size), layout)
+
+
+def _autograd_flags(tensor: StandIn) -> tuple[bool, bool]:
+    """Whether it is a parameter, and whether it requires a gradient."""
+    kind, arguments = tensor.name.rpartition("._rebuild_")[2], tensor.arguments
+    if kind in ("parameter", "parameter_with_state"):
+        return True, arguments[1] is True
+    if kind in ("from_type", "from_type_v2"):
+        return _autograd_flags(arguments[0](*arguments[2]))
+    return False, kind in ("tensor_v2", "tensor_v3") and arguments[4] is True
 
 
 def _source(storage: Record, layouts: dict[str, Layout]) -> Source:
@@ -85,13 +111,20 @@ def view_of(archive: Archive, tensor: StandIn) -> View | str:
     return View(storage, Layout(shape, strides, offset, dtype, bool(flags.get("conj")), bool(flags.get("neg"))))
 
 
-def _named_tensors(file: File, root: Any) -> dict[str, StandIn]:
-    """Each tensor under the dotted path to it. A file that is one bare tensor names it after itself."""
+def _named_values(file: File, root: Any) -> tuple[dict[str, StandIn], list[str]]:
+    """Each tensor under the dotted path to it, and the paths of the largest parts that hold other values only.
+
+    A file that is one bare tensor names it after itself.
+    """
     tensors: dict[str, StandIn] = {}
+    objects: list[str] = []
     ancestors: set[int] = set()
     # Objects that refer to each other have endless paths between them, so those that led to no tensor are passed over.
     barren: dict[int, Any] = {}  # It holds them, so that no other object gets the same id.
     visits = 0
+
+    def spelled(path: tuple[str, ...]) -> str:
+        return ".".join(path) if path else os.path.splitext(file.base_name)[0]
 
     def visit(value: Any, path: tuple[str, ...]) -> None:
         nonlocal visits
@@ -100,28 +133,40 @@ def _named_tensors(file: File, root: Any) -> dict[str, StandIn]:
             raise CheckpointError(
                 f"{file.name} holds over {OBJECT_LIMIT:,} objects, the limit. Save its tensors on their own."
             )
-        if isinstance(value, StandIn) and value.name.startswith(_REBUILD):
-            name = ".".join(path) if path else os.path.splitext(file.base_name)[0]
-            if tensors.setdefault(name, value) is not value:
+        if _is_tensor(value):
+            if tensors.setdefault(name := spelled(path), value) is not value:
                 raise CheckpointError(f"{file.name} holds two tensors whose dotted name is {name!r}. Rename one.")
         elif id(value) not in ancestors and id(value) not in barren:
-            found = len(tensors)
+            found, earlier, others = len(tensors), len(objects), []
             ancestors.add(id(value))
             for key, child in _children(value):
+                before = len(tensors)
                 if isinstance(child, _CONTAINERS):
                     visit(child, path if key in _MODULE_PARTS and _is_module(value) else (*path, _spell(key)))
+                if len(tensors) == before and child is not None and child != {}:
+                    others.append(key)
             ancestors.remove(id(value))
             if len(tensors) == found:
                 barren[id(value)] = value
+            elif _is_module(value):  # Its class and settings are values too. Its children are part of it.
+                objects[earlier:] = [spelled(path)]
+            else:
+                objects.extend(spelled((*path, _spell(key))) for key in others)
 
     visit(root, ())
-    return tensors
+    return tensors, objects
+
+
+def _is_tensor(value: Any) -> bool:
+    if not isinstance(value, StandIn):
+        return False
+    return value.name.startswith(_REBUILD) or (is_array(value) and array_dtype(value) is not None)
 
 
 def _spell(key: Any) -> str:
     if isinstance(key, StandIn):  # An enum or a path, say. Its default text would hold an address.
         return ".".join(map(_spell, key.arguments)) or key.name
-    return ".".join(map(_spell, key)) if isinstance(key, tuple) else str(key)
+    return ".".join(map(_spell, key)) if isinstance(key, tuple) else str(key).encode(errors="replace").decode()
 
 
 def _is_module(value: Any) -> bool:

@@ -2,16 +2,21 @@
 
 import json
 import math
+import pickle
+import struct
+import traceback
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import msgspec
 import torch
 
 from regiontensor.errors import CheckpointError
 from regiontensor.regions.layout import Shape, row_major
 from regiontensor.storage.file import File
+from regiontensor.storage.stream import stream
 
 HEADER_LIMIT = 100_000_000
 """In bytes, for a safetensors header or an index."""
@@ -20,22 +25,33 @@ RANK_LIMIT = 64
 
 ZIP_MAGIC = b"PK\x03\x04"
 
+_WRONG_STRUCTURE = (
+    *(TypeError, LookupError, AttributeError, AssertionError, OverflowError),
+    *(EOFError, OSError, NotImplementedError, pickle.UnpicklingError, struct.error),
+)
+
 
 def damaged(file: File, cause: str) -> CheckpointError:
     return CheckpointError(f"{file.name} is damaged: {cause}. Download or save it again.")
 
 
 @contextmanager
-def parsing(file: File, part: str) -> Iterator[None]:
-    """Whatever goes wrong in the block is the fault of `part` of the file, which can hold anything at all."""
+def parsing(file: File, part: str, *, untyped: bool = False) -> Iterator[None]:
+    """Blame `part` of the file for a `ValueError`, unless it came from reading the bytes.
+
+    An `untyped` part, such as a pickle, can have any structure, so taking it apart can fail in more ways.
+    """
+    faults = (ValueError, msgspec.DecodeError, *(_WRONG_STRUCTURE if untyped else ()))
     try:
         yield
-    except CheckpointError:
-        raise
     except RecursionError:
         raise damaged(file, f"{part} is nested too deeply") from None
-    except Exception as error:
-        raise damaged(file, f"{part} is malformed ({str(error)[:300] or type(error).__name__})") from None
+    except faults as error:
+        modules = {frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_tb(error.__traceback__)}
+        # A stream only passes on what a parser asks of it, such as a position before its start.
+        if any(name.startswith("regiontensor.storage") and name != stream.__module__ for name in modules):
+            raise
+        raise damaged(file, f"{part} is malformed ({str(error)[:300] or type(error).__name__})") from error
 
 
 def read_start(file: File) -> bytearray:
@@ -88,3 +104,12 @@ def checked_shape(sizes: Any) -> Shape:
 def is_row_major(shape: Shape, strides: Shape) -> bool:
     expected = row_major(shape, torch.uint8).strides
     return all(size == 1 or stride == wanted for size, stride, wanted in zip(shape, strides, expected))
+
+
+def read_json_object(file: File) -> dict[str, Any]:
+    # Not msgspec: transformers writes Infinity and NaN.
+    with parsing(file, "its JSON"):
+        found = json.loads(file.read_bytes(0, file.size))
+        if not isinstance(found, dict):
+            raise ValueError("it is not an object")
+    return found

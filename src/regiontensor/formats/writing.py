@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from json.encoder import encode_basestring
 from typing import NamedTuple
@@ -12,12 +12,12 @@ import torch
 
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.dtypes import NAMES
+from regiontensor.formats.names import DEFAULT_NAME, SINGLE_FILE_STEMS, BaseName
 from regiontensor.formats.validation import HEADER_LIMIT
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
+DEFAULT_METADATA = {"format": "pt"}
 
-_OPENING = b'{"__metadata__":{"format":"pt"}'
+_SHARD_SIZE = 5 * 10**9
 _OFFSETS_ROOM = len(f"{2**64},{2**64}]}}")
 _PREFIXES = "KMGT"
 
@@ -59,10 +59,19 @@ def parse_size(size: int | str) -> int:
     return count
 
 
-def lay_out(tensors: Iterable[Description], max_shard_size: int | str) -> list[Shard]:
+def lay_out(
+    tensors: Iterable[Description],
+    max_shard_size: int | str | None,
+    base: BaseName = DEFAULT_NAME,
+    metadata: Mapping[str, str] = DEFAULT_METADATA,
+) -> list[Shard]:
     """Fill shards in the given order. Only a shard with one tensor holds more than `max_shard_size` bytes of data."""
-    data_limit = parse_size(max_shard_size)
-    header_limit = HEADER_LIMIT - len(_OPENING) - 8  # the closing brace and the padding
+    if base.stem in SINGLE_FILE_STEMS or (max_shard_size is None and not base.expects_index):
+        data_limit = math.inf
+    else:
+        data_limit = _SHARD_SIZE if max_shard_size is None else parse_size(max_shard_size)
+    opening = _opening(metadata)
+    header_limit = HEADER_LIMIT - len(opening) - 8  # the closing brace and the padding
     groups: list[list[_Entry]] = [[]]
     data_size = header_size = 0
     kinds: dict[tuple[tuple[int, ...], torch.dtype], tuple[bytes, int, int]] = {}
@@ -82,19 +91,35 @@ def lay_out(tensors: Iterable[Description], max_shard_size: int | str) -> list[S
         data_size += nbytes
         header_size += room
     if len(groups) == 1:
-        return [_shard(SINGLE_FILE, groups[0])]
-    return [
-        _shard(f"model-{number:05}-of-{len(groups):05}.safetensors", group) for number, group in enumerate(groups, 1)
-    ]
+        return [_shard(base.single_file, opening, groups[0])]
+    return [_shard(base.shard_file(number, len(groups)), opening, group) for number, group in enumerate(groups, 1)]
 
 
 def index_of(shards: Sequence[Shard]) -> bytes:
-    """The contents of `INDEX_FILE`."""
     total_size = sum(shard.size - len(shard.header) for shard in shards)
     weight_map = {name: shard.name for shard in shards for name in shard.positions}
     lines = json.dumps(weight_map, separators=(",\n    ", ": "))[1:-1]  # `indent` would leave the C encoder
     metadata = f'"metadata": {{\n    "total_size": {total_size}\n  }}'
     return f'{{\n  {metadata},\n  "weight_map": {{\n    {lines}\n  }}\n}}\n'.encode()
+
+
+def _opening(metadata: Mapping[str, str]) -> bytes:
+    """The start of each shard's header."""
+    if not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata is a {type(metadata).__name__}. Give a dict from strings to strings.")
+    for key, text in metadata.items():
+        if not isinstance(key, str) or not isinstance(text, str):
+            raise CheckpointError(
+                f"Cannot save the metadata {key!r}: safetensors maps strings to strings. Encode it, as with json.dumps."
+            )
+    entries = dict(sorted({**DEFAULT_METADATA, **metadata}.items()))
+    try:
+        opening = b'{"__metadata__":' + json.dumps(entries, ensure_ascii=False, separators=(",", ":")).encode()
+    except UnicodeEncodeError:
+        raise CheckpointError("Cannot save the metadata: it is not valid Unicode.") from None
+    if len(opening) > HEADER_LIMIT * 0.99:
+        raise CheckpointError(f"The metadata fills the {HEADER_LIMIT // 10**6} MB of a header. Save it as a file.")
+    return opening
 
 
 def _key(name: object) -> bytes:
@@ -123,10 +148,10 @@ def _kind(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[bytes,
     return fields.encode(), dtype.itemsize, math.prod(shape) * dtype.itemsize
 
 
-def _shard(file_name: str, entries: list[_Entry]) -> Shard:
+def _shard(file_name: str, opening: bytes, entries: list[_Entry]) -> Shard:
     # The format allows no padding, so widest first is what aligns every tensor.
     entries.sort(key=lambda entry: -entry.width)
-    parts, offsets, end = [_OPENING], [], 0
+    parts, offsets, end = [opening], [], 0
     for _, text, _, nbytes in entries:
         offsets.append(end)
         parts.append(b"%b%d,%d]}" % (text, end, end + nbytes))

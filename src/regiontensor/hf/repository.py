@@ -15,11 +15,11 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files, resolve_revision
 from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
-from regiontensor.checkpoint import open_checkpoint
+from regiontensor.checkpoint import open_checkpoint, symbolic_tensors
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.checkpoint import companion_files, read_checkpoint
-from regiontensor.formats.discovery import DCP_METADATA, INDEX_SUFFIX, STANDARD_NAMES, checkpoint_names
-from regiontensor.storage.paths import is_url, locate
+from regiontensor.formats.discovery import DCP_METADATA, INDEX_SUFFIX, RANK_FILE
+from regiontensor.storage.paths import is_url
 from regiontensor.trace.tensor import RegionTensor
 
 _HUB_DEFAULTS = {
@@ -98,7 +98,7 @@ class Repository(NamedTuple):
             raise CheckpointError(f"{directory} holds none of {', '.join(names)}. Check `variant` and `subfolder`.")
         if not path.endswith(INDEX_SUFFIX):
             return _opened(path)
-        read_checkpoint(path)  # refuses an index and shards that are not of one save
+        read_checkpoint(path, allow_absent=True)  # refuses shards that are damaged, or hold one rank's pieces
         # Transformers takes all that the shards hold, whether or not the index lists it.
         files, metadata = get_checkpoint_shard_files(self.name, path, **self.hub)
         first, *others = map(_opened, files)
@@ -122,11 +122,11 @@ class Repository(NamedTuple):
 
 def _opened(path: str) -> Weights:
     """Transformers takes the dtype of the first tensor, and meets those of safetensors in the order of their names."""
-    tensors = open_checkpoint(path)
+    checkpoint = read_checkpoint(path, allow_absent=True)  # what the model needs and does not get is reported later
+    tensors = symbolic_tensors(checkpoint)
     dtype = get_state_dict_dtype(tensors if path.endswith(".bin") else dict(sorted(tensors.items())))
-    directory, file = locate(path, STANDARD_NAMES)
-    name = file.base_name if file else checkpoint_names(directory)[0]
-    return Weights(tensors, dtype, bool(DCP_METADATA.fullmatch(name)) or name.startswith("shard-"))
+    start = checkpoint.files[0]
+    return Weights(tensors, dtype, bool(DCP_METADATA.fullmatch(start) or RANK_FILE.fullmatch(start)))
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from regiontensor.collective import together
 from regiontensor.errors import CheckpointError
+from regiontensor.formats.names import DEFAULT_NAME
 from regiontensor.hf.hooks import instead_of_progress_bar
 from regiontensor.keys import listed
 from regiontensor.pauses import without_collection
@@ -49,7 +50,7 @@ def save_pretrained(
         files = _config_files(model, state)
         with tracing():
             original = revert_weight_conversion(model, dict(state))
-    write_checkpoint(original, directory, extra_files=files, group=group, **options)
+    write_checkpoint(original, directory, extra_files=files, base=DEFAULT_NAME, group=group, **options)
 
 
 def _unwrapped(wrapper: nn.Module) -> PreTrainedModel:

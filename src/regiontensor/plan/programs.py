@@ -95,7 +95,7 @@ def program(
         instructions = tuple(earlier)
     steps = _steps(instructions, len(reads), dtype)
     buffers = len({step.buffer for step in steps if step.write})
-    if not all(step.write or step.operation.name in ("view", "constant") for step in steps):
+    if not all(step.write or step.operation.name in ("view", "constant", "check") for step in steps):
         buffers = HOARDED + len({step.buffer for step in steps})
     widest = max([step.operation.dtype.itemsize for step in steps], default=0)
     return Program(steps, reads, dtype, False, itemsize, buffers * widest + INDEX_BYTES * looks_up)

@@ -73,8 +73,7 @@ class Worker:
                 if task.tiles:
                     compute(self, task.tiles)
         if isinstance(destination, FileRange):
-            with destination.output.open() as writer:
-                writer.write(destination.position, self._staging.bytes[: job.nbytes])
+            destination.output.write(destination.position, self._staging.bytes[: job.nbytes])
         elif destination is not None:
             self._upload(destination, job.nbytes)
 
@@ -143,12 +142,14 @@ class Worker:
                 position += length
         if len(sends) * _WORTH_SENDING > job.nbytes or any((read - write) % PAGE for _, read, _, write in sends):
             return False
-        with ExitStack() as stack:
-            descriptor = stack.enter_context(destination.output.open()).descriptor
-            readers = {file: stack.enter_context(file.open()) for file in {transfer.file for transfer in transfers}}
-            return all(
-                readers[file].send(position, length, descriptor, offset) for file, position, length, offset in sends
-            )
+
+        def send(descriptor: int) -> bool:
+            with _OpenFile() as opened:
+                return all(
+                    opened.reader(file).send(at, length, descriptor, offset) for file, at, length, offset in sends
+                )
+
+        return destination.output.fill(destination.position, job.nbytes, send)
 
     def _upload(self, destination: DeviceRange, nbytes: int) -> None:
         """Copy the window to its device. The other threads read meanwhile, which is what overlaps the two."""

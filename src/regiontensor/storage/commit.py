@@ -10,7 +10,6 @@ commit point: before it, recovery undoes the moves, and after it, recovery delet
     .regiontensor-save/old/          old files
 """
 
-import errno
 import json
 import os
 import shutil
@@ -22,7 +21,7 @@ from typing import NamedTuple
 
 from regiontensor.errors import CheckpointError
 from regiontensor.storage.lock import LOCK, locked
-from regiontensor.storage.output import OutputFile, writing_to
+from regiontensor.storage.output import OutputFile, flush, writing_to
 
 WORKSPACE = ".regiontensor-save"
 JOURNAL, _OLD = "journal.json", "old"
@@ -51,9 +50,17 @@ class Staging:
         self.directory = directory
         self._workspace = directory / WORKSPACE
         self._staged = self._workspace / f"new-{token}"
+        self._open_files: set[OutputFile] = set()
+        self._created: list[Path] = []
 
-    def file(self, name: str) -> OutputFile:
-        return OutputFile(str(self._staged / name))
+    def file(self, name: str, size: int, head: bytes, sync: bool) -> OutputFile:
+        return OutputFile(str(self._staged / name), size, head, sync, self._open_files)
+
+    def close(self) -> None:
+        """Close the files that a failure has left unfinished."""
+        for file in list(self._open_files):
+            with suppress(OSError):
+                file.close()
 
     @contextmanager
     def begin(self) -> Iterator[bool]:
@@ -61,7 +68,7 @@ class Staging:
 
         An exception in the block puts the old files back, unless the commit point has passed.
         """
-        created = not self.directory.exists()
+        self._created = [path for path in (self.directory, *self.directory.parents) if not path.exists()]
         try:
             with locked(self._workspace):
                 replaced = _recover(self.directory)
@@ -70,32 +77,32 @@ class Staging:
                         self._staged.mkdir()
                     yield replaced
                 except BaseException:
+                    self.close()
                     # The caller takes this save for failed. If it did commit, the journal tells the next one so.
                     with suppress(CheckpointError):
                         _recover(self.directory, keep_journal=True)
                     raise
         except BaseException:
-            if created:
-                with suppress(OSError):
+            with suppress(OSError):
+                if self._created:
                     self.directory.rmdir()
             raise
 
-    def commit(self, *, hidden: Sequence[str], old: Sequence[str], new: Sequence[str]) -> None:
-        """Replace the files `old` by the staged files `new`. Links are moved and deleted, never followed."""
-        # Order against a killed process costs nothing. Order against a power cut is paid for only to protect old data.
-        durable = bool(hidden or old)
+    def commit(self, *, hidden: Sequence[str], old: Sequence[str], new: Sequence[str], sync: bool) -> None:
+        """Replace the files `old` by the staged files `new`. Links are moved and deleted, never followed.
+
+        With `sync`, which the staged files must have had too, the steps keep their order through a power cut.
+        """
         journal = Journal(self._staged.name, hidden, old, new)
 
         def settle(*directories: Path) -> None:
-            for directory in directories if durable else ():
+            for directory in directories if sync else ():
                 _sync_directory(directory)
 
         with writing_to(str(self.directory)):
-            draft = OutputFile(str(self._workspace / "journal.draft"))
             text = json.dumps(journal._asdict(), indent=2).encode()
-            draft.create(text, len(text))
-            for file in [*map(self.file, new), draft] if durable else ():
-                file.sync()
+            draft = OutputFile(str(self._workspace / "journal.draft"), len(text), text, sync, self._open_files)
+            draft.create()
             (self._workspace / _OLD).mkdir()
             settle(self._staged, self._workspace)
             os.rename(draft.name, self._workspace / JOURNAL)
@@ -105,6 +112,9 @@ class Staging:
             _move(new[:-1], self._staged, self.directory)
             settle(self.directory)
             _move(new[-1:], self._staged, self.directory)
+            settle(self.directory)
+            with suppress(PermissionError):  # a directory may let us add to it and not open it
+                settle(*[path.parent for path in self._created])
         _recover(self.directory)
 
 
@@ -211,9 +221,6 @@ def _sync_directory(path: Path) -> None:
         return
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
-            raise
+        flush(descriptor)
     finally:
         os.close(descriptor)

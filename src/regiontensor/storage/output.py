@@ -4,15 +4,22 @@ import ctypes
 import errno
 import os
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 from regiontensor.errors import CheckpointError
 
-_WRITE = os.O_WRONLY | getattr(os, "O_BINARY", 0)
+_WRITE = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
 _LONGEST_WRITE = 1 << 30  # macOS and Windows refuse 2 GiB at once
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
+_START_WRITING_BACK = 2  # SYNC_FILE_RANGE_WRITE
+
+MOST_OPEN = 128
+"""Output files that one save keeps open. A process may be allowed as few as 256 descriptors."""
 
 
 @contextmanager
@@ -25,74 +32,116 @@ def writing_to(name: str) -> Iterator[None]:
         raise CheckpointError(f"Cannot write {name}: {error}.{advice}") from error
 
 
-@dataclass(frozen=True)
-class Writer:
-    """An open file, used by one thread."""
+class OutputFile:
+    """A file of `size` bytes, of which this process writes `head` and then `share` more. Its mode follows the umask.
 
-    descriptor: int
+    It is opened for the first write and closed after the last, since a bucket mount uploads a file at each close.
+
+    Args:
+        sync: Whether it is to survive a power cut once it is closed.
+        open_files: Those of the same save that are open.
+    """
+
+    def __init__(self, name: str, size: int, head: bytes, sync: bool, open_files: set["OutputFile"]) -> None:
+        self.name, self._size, self._head, self._sync, self._open_files = name, size, head, sync, open_files
+        self.share = 0
+        self._descriptor: int | None = None
+        self._writers = 0
+        self._created = False
+        self._lock = threading.Lock()
+
+    def create(self) -> None:
+        """Do now what the first write would, so that a full disk shows before the work."""
+        if not self._created:
+            self.fill(0, 0, lambda descriptor: True)
 
     def write(self, position: int, buffer: memoryview) -> None:
         """Write all of the contiguous `buffer` at `position`."""
-        if not buffer.nbytes:
-            return
-        remaining = buffer.cast("B")
-        while remaining:
-            if hasattr(os, "pwrite"):
-                written = os.pwrite(self.descriptor, remaining[:_LONGEST_WRITE], position)
-            else:
-                os.lseek(self.descriptor, position, os.SEEK_SET)
-                written = os.write(self.descriptor, remaining[:_LONGEST_WRITE])
-            position += written
-            remaining = remaining[written:]
+        self.fill(position, buffer.nbytes, lambda descriptor: self._write(descriptor, position, buffer))
 
-
-@dataclass(frozen=True)
-class OutputFile:
-    """A path to write to. It holds nothing open, and need not exist until it is opened."""
-
-    name: str
-
-    def create(self, head: bytes, size: int) -> None:
-        """Make a new file of `size` bytes that starts with `head`. Its mode follows the umask."""
-        with self._open(_WRITE | os.O_CREAT | os.O_EXCL) as writer:
-            if size > len(head):
-                _reserve(writer.descriptor, size)
-            writer.write(0, memoryview(head))
-
-    @contextmanager
-    def open(self) -> Iterator[Writer]:
-        """Cheap enough to call for every few megabytes. An `OSError` in the block becomes a `CheckpointError`."""
-        # Never creates: a writer whose save was cleared away must fail, not leave a file with holes.
-        with self._open(_WRITE) as writer:
-            yield writer
-
-    def sync(self) -> None:
-        """Wait until what was written would survive a power cut."""
-        with self.open() as writer:
-            os.fsync(writer.descriptor)
-            if sys.platform == "darwin":  # there, fsync stops at the drive's cache
-                import fcntl
-
-                with suppress(OSError):
-                    fcntl.fcntl(writer.descriptor, fcntl.F_FULLFSYNC)
-
-    @contextmanager
-    def _open(self, flags: int) -> Iterator[Writer]:
+    def fill(self, position: int, length: int, writer: Callable[[int], bool]) -> bool:
+        """Lend the descriptor to `writer`, which says whether it has written that range."""
         with writing_to(self.name):
-            descriptor = os.open(self.name, flags, 0o666)
-            try:
-                yield Writer(descriptor)
-            finally:
-                os.close(descriptor)  # network file systems report a full disk here
+            with self._lock:
+                descriptor = self._open() if self._descriptor is None else self._descriptor
+                self._writers += 1
+            written = writer(descriptor)
+            if written and length and self._sync and (start := _linux_call("sync_file_range")):
+                # The disk then works while we do, and little is left to wait for at the end.
+                start(descriptor, ctypes.c_long(position), ctypes.c_long(length), _START_WRITING_BACK)
+            with self._lock:
+                self._writers -= 1
+                self.share -= length * written
+                if not self._writers and (not self.share or len(self._open_files) > MOST_OPEN):
+                    if self._sync and not self.share:
+                        flush(descriptor)
+                    self.close()
+        return written
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        self._open_files.discard(self)
+        if descriptor is not None:
+            os.close(descriptor)  # network file systems report a full disk here
+
+    def _open(self) -> int:
+        self._descriptor = descriptor = os.open(self.name, _WRITE, 0o666)
+        self._open_files.add(self)
+        if not self._created:
+            if self._size > len(self._head):
+                _reserve(descriptor, self._size)
+            _write(descriptor, 0, memoryview(self._head))
+            self._created = True
+        return descriptor
+
+    def _write(self, descriptor: int, position: int, buffer: memoryview) -> bool:
+        if hasattr(os, "pwrite"):
+            _write(descriptor, position, buffer)
+        else:
+            with self._lock:  # threads share the descriptor's position
+                _write(descriptor, position, buffer)
+        return True
+
+
+def flush(descriptor: int) -> None:
+    """Wait until a file or directory would survive a power cut, if its file system has a way to."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    if sys.platform == "darwin":  # there, fsync stops at the drive's cache
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, getattr(fcntl, "F_FULLFSYNC", 51))
+
+
+def _write(descriptor: int, position: int, buffer: memoryview) -> None:
+    remaining = buffer.cast("B") if buffer.nbytes else memoryview(b"")
+    while remaining:
+        if hasattr(os, "pwrite"):
+            written = os.pwrite(descriptor, remaining[:_LONGEST_WRITE], position)
+        else:
+            os.lseek(descriptor, position, os.SEEK_SET)
+            written = os.write(descriptor, remaining[:_LONGEST_WRITE])
+        position += written
+        remaining = remaining[written:]
 
 
 def _reserve(descriptor: int, size: int) -> None:
     """Allocate the file's blocks at once: a full disk shows before the work, and writes on ext4 are faster."""
-    if sys.platform == "linux" and ctypes.sizeof(ctypes.c_long) == 8:
-        # Not os.posix_fallocate: on file systems without the call, glibc imitates it by writing to every block.
-        fallocate = ctypes.CDLL(None, use_errno=True).fallocate
+    # Not os.posix_fallocate: on file systems without the call, glibc imitates it by writing to every block.
+    if fallocate := _linux_call("fallocate"):
         if fallocate(descriptor, 0, ctypes.c_long(0), ctypes.c_long(size)) == 0:
             return
         if (number := ctypes.get_errno()) in _NO_ROOM:
             raise OSError(number, os.strerror(number))
     os.ftruncate(descriptor, size)
+
+
+@cache
+def _linux_call(name: str) -> Any:
+    """A function of the C library whose offsets are `long`, or None."""
+    is_64_bit_linux = sys.platform == "linux" and ctypes.sizeof(ctypes.c_long) == 8
+    return getattr(ctypes.CDLL(None, use_errno=True), name, None) if is_64_bit_linux else None
