@@ -16,7 +16,7 @@ from regiontensor.plan.plan import Plan, Progress
 from regiontensor.plan.schedule import Output
 from regiontensor.regions.layout import row_major
 from regiontensor.regions.sources import Source
-from regiontensor.trace.tensor import RegionTensor, Storage, wrap
+from regiontensor.trace.tensor import RegionTensor, Storage, UnreadableTensor, wrap
 from regiontensor.trace.values import value_of
 
 
@@ -57,6 +57,11 @@ def symbolic_tensors(checkpoint: Checkpoint) -> OpenedCheckpoint:
                 restored[identity] = tensor.requires_grad_() if requires_grad else tensor
         tensors[name] = restored[identity]
     return tensors
+
+
+def readable(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Those whose shapes and dtypes can be asked for."""
+    return {name: tensor for name, tensor in tensors.items() if not isinstance(tensor, UnreadableTensor)}
 
 
 def load(

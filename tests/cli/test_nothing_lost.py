@@ -224,3 +224,13 @@ def test_the_config_names_the_new_weights(run, destination):
     out = Path(destination.split()[0])
     assert json.loads((out / "config.json").read_text()) == {"transformers_weights": "tuned.safetensors"}
     assert sorted(os.listdir(out)) == ["config.json", "tuned.safetensors"]
+
+
+def test_a_function_may_leave_out_what_cannot_be_read(run):
+    torch.save({"sparse": torch.ones(2).to_sparse(), **DRAFT}, "in.pt")
+    for command in "convert in.pt out", "convert in.pt out --dtype float16", "diff in.pt in.pt":
+        run(command).assert_error("'sparse'", "not a plain dense tensor")
+    assert run("convert in.pt out --dtype float64", "def convert(t): del t['sparse']; return t").out.endswith(
+        "sparse\n"
+    )
+    assert_holds("out", {"draft.proj": DRAFT["draft.proj"].double()})

@@ -117,6 +117,16 @@ def test_an_index_may_list_an_absent_tensor_that_the_model_does_not_need(tmp_pat
         hf.from_pretrained(cls, source)
 
 
+def test_a_tensor_that_cannot_be_read_matters_only_if_it_is_needed(llama):
+    cls, path = llama
+    expected, tensors = cls.from_pretrained(path).state_dict(), load_file(path / "model.safetensors")
+    torch.save({"extra": torch.ones(2).to_sparse(), **tensors}, path / "pytorch_model.bin")
+    assert_same_tensors(hf.from_pretrained(cls, path, use_safetensors=False).state_dict(), expected)
+    torch.save(tensors | {"model.norm.weight": torch.ones(2).to_sparse()}, path / "pytorch_model.bin")
+    with pytest.raises(rt.CheckpointError, match="not a plain dense tensor"):
+        hf.from_pretrained(cls, path, use_safetensors=False)
+
+
 def test_the_model_trains_and_outlives_its_files(llama):
     cls, path = llama
     tokens = torch.arange(8)[None]

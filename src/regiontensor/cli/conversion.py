@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from regiontensor.checkpoint import symbolic_tensors
+from regiontensor.checkpoint import readable, symbolic_tensors
 from regiontensor.cli.dtypes import PLAIN, cast, main_dtype, set_dtype, wider_than_the_bulk
 from regiontensor.cli.failures import UsageError
 from regiontensor.cli.functions import Function
@@ -75,8 +75,8 @@ def trace(options: Namespace, companions: Mapping[str, File]) -> Conversion:
         return Conversion(source, tensors, opened.metadata, is_plain=are_plain(tensors, ()))
 
     # Now, since the functions may write to these tensors.
-    stored, old_dtype = _sources(tensors), main_dtype(tensors)
-    codes, wide = (_union(stored, names) for names in (quantised(tensors), wider_than_the_bulk(tensors)))
+    stored, old_dtype = _sources(tensors), main_dtype(known := readable(tensors))
+    codes, wide = (_union(stored, names) for names in (quantised(known), wider_than_the_bulk(known)))
     old_config = read_json_object(companions[CONFIG]) if CONFIG in companions else None
     wanted = any("companion_files" in function.parameters for function in functions)
     old_files = {name: bytes(file.read_bytes(0, file.size)) for name, file in companions.items() if wanted}

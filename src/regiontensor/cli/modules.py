@@ -58,7 +58,9 @@ def _isinstance(value: object, kinds: Any, /) -> bool:
 
 
 def _compiled(source: bytes, path: str) -> CodeType:
-    tree = ast.parse(source, path)
+    # `ast.parse` would show in the traceback of a syntax error.
+    tree = compile(source, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+    assert isinstance(tree, ast.Module)
     for node in list(ast.walk(tree)):
         if isinstance(node, ast.Compare) and any(isinstance(each, ast.Is | ast.IsNot) for each in node.ops):
             operands = [node.left, *node.comparators]

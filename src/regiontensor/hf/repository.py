@@ -15,7 +15,7 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files, resolve_revision
 from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
-from regiontensor.checkpoint import open_checkpoint, symbolic_tensors
+from regiontensor.checkpoint import open_checkpoint, readable, symbolic_tensors
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.checkpoint import companion_files, read_checkpoint
 from regiontensor.formats.discovery import DCP_METADATA, INDEX_SUFFIX, RANK_FILE
@@ -124,7 +124,8 @@ def _opened(path: str) -> Weights:
     """Transformers takes the dtype of the first tensor, and meets those of safetensors in the order of their names."""
     checkpoint = read_checkpoint(path, allow_absent=True)  # what the model needs and does not get is reported later
     tensors = symbolic_tensors(checkpoint)
-    dtype = get_state_dict_dtype(tensors if path.endswith(".bin") else dict(sorted(tensors.items())))
+    known = readable(tensors)
+    dtype = get_state_dict_dtype(known if path.endswith(".bin") else dict(sorted(known.items()))) if known else "auto"
     start = checkpoint.files[0]
     return Weights(tensors, dtype, bool(DCP_METADATA.fullmatch(start) or RANK_FILE.fullmatch(start)))
 
