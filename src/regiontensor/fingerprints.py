@@ -48,9 +48,8 @@ class _Pickler(pickle.Pickler):
             flat = item.resolve_conj().resolve_neg().flatten().clone(memory_format=torch.contiguous_format)
             return tuple, ([item.dtype, item.shape, flat.view(torch.uint8).numpy().tobytes()],)
         if isinstance(item, LocalFile):
-            # Hosts number one shared file differently. The times tell apart the files that each keeps at one path.
-            _, _, *size_and_times = item.version
-            return tuple, ([item.name, size_and_times],)
+            # The version tells apart the files that each host keeps at one path.
+            return tuple, ([item.name, item.version.identity],)
         return NotImplemented
 
 

@@ -3,8 +3,11 @@ import errno
 import mmap
 import os
 import pickle
+import shutil
 import sys
+import time
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -66,7 +69,7 @@ def test_gather_takes_runs_in_any_order(file, conditions, count, length):
 
 
 OPTIONAL = {
-    os: "O_DIRECT O_NONBLOCK POSIX_FADV_NORMAL POSIX_FADV_RANDOM POSIX_FADV_WILLNEED RWF_NOWAIT copy_file_range "
+    os: "O_DIRECT POSIX_FADV_NORMAL POSIX_FADV_RANDOM POSIX_FADV_WILLNEED RWF_NOWAIT copy_file_range "
     "posix_fadvise preadv pwrite sched_getaffinity",
     mmap: "MADV_DONTNEED MADV_HUGEPAGE MAP_SHARED PROT_READ",
 }
@@ -134,6 +137,102 @@ def test_a_write_during_a_block_is_noticed_at_its_end(file):
     os.utime(file.name, (0, 0))
     with pytest.raises(CheckpointError, match="was changed"), LocalFile(file.name).open():
         DATA[::-1].tofile(file.name)
+
+
+def restate(monkeypatch, **fields):
+    """Has `fstat` give what each function makes of the true value of its field."""
+
+    def fstat(descriptor, fstat=os.fstat):
+        status = fstat(descriptor)
+        found = {name: getattr(status, name) for name in dir(status) if name.startswith("st_")}
+        return SimpleNamespace(**found | {name: change(found[name]) for name, change in fields.items()})
+
+    monkeypatch.setattr(os, "fstat", fstat)
+
+
+def rewrite(name, position, length=1):
+    """Changes some bytes, and sets the modification time back."""
+    status = os.stat(name)
+    with open(name, "r+b") as stream:
+        stream.seek(position)
+        stream.write((~DATA[position : position + length]).tobytes())
+    os.utime(name, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def replace(name, position, length=1):
+    rewrite(shutil.copy2(name, f"{name}.new"), position, length)
+    os.replace(f"{name}.new", name)
+
+
+def assert_changed(file):
+    with pytest.raises(CheckpointError, match="was changed"):
+        file.read_bytes(0, 1)
+
+
+@pytest.fixture(params=["chmod", "link", "inode", "device"])
+def harmless(request, file, tmp_path, monkeypatch):
+    return {
+        "chmod": lambda: os.chmod(file.name, os.stat(file.name).st_mode ^ 0o040),
+        "link": lambda: os.link(file.name, f"{file.name}.{len(os.listdir(tmp_path))}"),
+        "inode": lambda: restate(monkeypatch, st_ino=lambda number: number + 1),
+        "device": lambda: restate(monkeypatch, st_dev=lambda number: number + 1),
+    }[request.param]
+
+
+def test_what_leaves_the_contents_alone_is_no_change(file, harmless):
+    for _ in range(2):
+        harmless()
+        assert file.read_bytes(7, 9) == DATA[7:16].tobytes()
+    with file.open():
+        harmless()
+    assert file.read_bytes(7, 9) == DATA[7:16].tobytes()
+
+
+@linux_only
+@pytest.mark.parametrize("change", [rewrite, replace])
+def test_one_byte_that_changes_under_the_old_modification_time(file, harmless, change):
+    harmless()
+    file.read_bytes(0, 1)
+    time.sleep(0.02)  # Past the clock tick of that change.
+    change(file.name, 100_000)
+    assert_changed(file)
+    harmless()
+    assert_changed(file)
+
+
+@pytest.mark.parametrize("change", [rewrite, replace])
+def test_new_weights_cannot_hide_behind_a_harmless_change(file, harmless, change):
+    change(file.name, 5000, len(DATA) // 2)
+    harmless()
+    assert_changed(file)
+
+
+@linux_only
+def test_a_replacement_during_a_block_is_not_taken_for_a_new_inode_number(file):
+    os.link(file.name, f"{file.name}.link")
+    with file.open():
+        replace(file.name, 100_000)
+    assert_changed(file)
+
+
+def test_a_small_file_is_judged_by_its_contents(tmp_path):
+    DATA[:60_000].tofile(tmp_path / "small")
+    file = LocalFile(tmp_path / "small")
+    replace(file.name, 0, 0)
+    assert file.read_bytes(7, 9) == DATA[7:16].tobytes()
+    rewrite(file.name, 31_234)
+    os.chmod(file.name, 0o400)
+    assert_changed(file)
+
+
+@pytest.mark.parametrize(("stamp", "tick"), [(100 * 10**9 + 1, 1), (100 * 10**9, 2 * 10**9)])
+def test_opening_outlasts_the_clock_tick_of_the_last_write(file, monkeypatch, stamp, tick):
+    clock = [stamp]
+    restate(monkeypatch, st_mtime_ns=lambda _: stamp, st_ctime_ns=lambda _: stamp)
+    monkeypatch.setattr(system, "file_clock", lambda: clock[0])
+    monkeypatch.setattr(time, "sleep", lambda seconds: clock.append(clock.pop() + round(seconds * 1e9)))
+    LocalFile(file.name)
+    assert stamp + tick <= clock[0] <= stamp + tick + 10**6
 
 
 @linux_only

@@ -11,6 +11,7 @@ from regiontensor.errors import CheckpointError
 from regiontensor.storage import system
 from regiontensor.storage.file import File, Positions, Reader, changed, missing
 from regiontensor.storage.ranges import Bytes, gather_range, merge, scatter
+from regiontensor.storage.version import Version
 
 # O_NONBLOCK only keeps a named pipe from hanging the call that would refuse it.
 _FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
@@ -24,11 +25,6 @@ _DISK_CONCURRENCY = 16
 _thread = threading.local()
 
 
-def _version(status: os.stat_result) -> tuple[int, ...]:
-    # A writer can set the modification time back, as `cp -p` does, but not the change time.
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
 def unreadable(name: str, error: OSError) -> CheckpointError:
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return missing(name)
@@ -36,7 +32,7 @@ def unreadable(name: str, error: OSError) -> CheckpointError:
 
 
 class LocalFile(File):
-    """The file at `path` as it is now. Any later change to it makes reading fail."""
+    """The file at `path` as it is now. Any later change to its contents makes reading fail."""
 
     gap = 256
 
@@ -49,11 +45,16 @@ class LocalFile(File):
             raise unreadable(self.name, error) from None
         try:
             status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                raise CheckpointError(
+                    f"{self.name} is not a regular file. Checkpoints are read from files, by byte range."
+                )
+            system.advise(descriptor, system.RANDOM)
+            self.size, self.version = status.st_size, Version(descriptor, status, _read_up_to)
+        except OSError as error:
+            raise unreadable(self.name, error) from None
         finally:
             os.close(descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            raise CheckpointError(f"{self.name} is not a regular file. Checkpoints are read from files, by byte range.")
-        self.size, self.version = status.st_size, _version(status)
 
     def open(self) -> "LocalReader":
         return LocalReader(self)
@@ -74,22 +75,22 @@ class LocalReader(Reader):
             raise changed(self.file.name) from None
         except OSError as error:
             raise unreadable(self.file.name, error) from None
-        if not self._is_current():
-            os.close(self.descriptor)
-            raise changed(self.file.name)
         # We ask for all that we need. Readahead would fetch the shards of other ranks.
         system.advise(self.descriptor, system.RANDOM)
+        if not self._is_current(just_opened=True):
+            os.close(self.descriptor)
+            raise changed(self.file.name)
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        current = self._is_current()
+        current = self._is_current(just_opened=False)
         os.close(self.descriptor)
         if not current and error_type is None:
             raise changed(self.file.name)
 
-    def _is_current(self) -> bool:
+    def _is_current(self, *, just_opened: bool) -> bool:
         try:
-            return _version(os.fstat(self.descriptor)) == self.file.version
+            return self.file.version.holds(self.descriptor, just_opened=just_opened)
         except OSError:  # NFS reports a replaced file as a stale handle.
             return False
 
@@ -161,6 +162,13 @@ class LocalReader(Reader):
         sent = system.copy_range(self.descriptor, position, length, descriptor, offset)
         system.advise(self.descriptor, system.RANDOM)
         return sent
+
+
+def _read_up_to(descriptor: int, position: int, length: int) -> bytes:
+    data, done = memoryview(bytearray(length)), 0
+    while done < length and (count := _read_some(descriptor, [data[done:]], position + done)):
+        done += count
+    return bytes(data[:done])
 
 
 def _read_some(descriptor: int, buffers: Sequence[memoryview], position: int) -> int:

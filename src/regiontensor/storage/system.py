@@ -10,6 +10,7 @@ import math
 import mmap
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -31,6 +32,7 @@ NORMAL, RANDOM, WILL_NEED = 0, 1, 3  # POSIX_FADV_*
 _DONT_NEED, _HUGE_PAGES, _COLLAPSE = 4, 14, 25  # MADV_*. Kernels before 6.1 refuse the last.
 _READABLE = _SHARED = 1  # PROT_READ and MAP_SHARED
 _NO_WAIT = 8  # RWF_NOWAIT
+_COARSE_CLOCK = 5  # CLOCK_REALTIME_COARSE
 
 _POINTER, _SIZE, _INT, _LONG = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_long
 _SIGNATURES = {  # The result, then the parameters.
@@ -122,6 +124,14 @@ def back_with_huge_pages(allocations: list[tuple[int, int]]) -> None:
 def reuse_temporaries() -> None:
     """glibc hands blocks of a megabyte back to the kernel when they are freed, until it has seen a larger one go."""
     np.empty(8 << 20, np.uint8)
+
+
+def file_clock() -> int:
+    """A time in nanoseconds that no write from now on is stamped before. Files go by a clock that lags."""
+    if LINUX:
+        with suppress(OSError, AttributeError):
+            return time.clock_gettime_ns(_COARSE_CLOCK)
+    return time.time_ns() - 20_000_000
 
 
 def core_count() -> int:
