@@ -19,7 +19,14 @@ class WebServer(ThreadingHTTPServer):
         self.latency, self.ranges, self.lengths, self.absent_status = 0.0, True, True, 404
         self.compressed, self.redirect = False, ""
         """Whether files are stored gzipped, and the server that requests for files are sent on to."""
+        self.signature, self.expired_status = "", 403
+        """The query that it adds to a redirect. With no redirect, the query that it demands."""
         self.listing_type = "text/html"
+        self.file_headers = lambda data: {"ETag": f'"{hash(data)}"'}
+        self.redirect_headers = lambda data: {}
+        self.fault_headers: dict[str, str] = {}
+        self.moved: dict[str, str] = {}
+        """The `Location` for some paths."""
         self.faults: list[int | str] = []
         """What the next requests meet: a status, "drop" before the response, or "cut" within its body."""
         self.barriers: list[threading.Barrier] = []
@@ -55,9 +62,13 @@ class _Handler(BaseHTTPRequestHandler):
             server.waiting -= 1
         if self.fault != "drop":
             with suppress(ConnectionError):
-                self.respond(*((self.fault, b"", {}) if isinstance(self.fault, int) else self.answer()))
+                self.respond(
+                    *((self.fault, b"", server.fault_headers) if isinstance(self.fault, int) else self.answer())
+                )
 
     def answer(self) -> tuple[int, bytes, dict[str, str]]:
+        if self.path in self.server.moved:
+            return 307, b"", {"Location": self.server.moved[self.path]}
         name = unquote(urlsplit(self.path).path)
         if name.startswith("/api/models/"):
             return 200, json.dumps(self.hub_listing() if "/tree/" in name else {"id": "owner/model"}).encode(), {}
@@ -66,10 +77,13 @@ class _Handler(BaseHTTPRequestHandler):
             return 200, b"<html></html>", {"Content-Type": self.server.listing_type}
         if not path.exists():
             return self.server.absent_status, b"", {}
-        if self.server.redirect:
-            return 302, b"", {"Location": self.server.redirect + self.path}
         data = path.read_bytes()
-        headers = {"ETag": f'"{hash(data)}"'}
+        if self.server.redirect:
+            location = self.server.redirect + self.path + self.server.signature
+            return 302, b"", {"Location": location, **self.server.redirect_headers(data)}
+        if not self.path.endswith(self.server.signature):
+            return self.server.expired_status, b"", {}
+        headers = self.server.file_headers(data)
         if self.server.compressed:
             data, headers["Content-Encoding"] = gzip.compress(data, mtime=0), "gzip"
         if not self.server.ranges or "Range" not in self.headers:
@@ -86,7 +100,8 @@ class _Handler(BaseHTTPRequestHandler):
     def respond(self, status: int, body: bytes, headers: dict[str, str]) -> None:
         with self.server.lock:
             self.server.bytes_sent += len(body)
-        self.send_response(status)
+        self.send_response_only(status)
+        headers = {"Date": self.date_time_string(), **headers}
         for name, value in (headers | ({"Content-Length": str(len(body))} if self.server.lengths else {})).items():
             self.send_header(name, value)
         self.end_headers()

@@ -7,7 +7,9 @@ import tempfile
 import threading
 import traceback
 import uuid
+from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import fsspec
 import numpy as np
@@ -23,7 +25,7 @@ import regiontensor as rt
 from regiontensor.formats import checkpoint as reading
 from regiontensor.formats.checkpoint import companion_files, read_checkpoint
 from regiontensor.formats.discovery import STANDARD_NAMES
-from regiontensor.storage import remote
+from regiontensor.storage import rate_limits, remote, web
 
 SHARDS = [{f"layer.{number}": numbered(16, 8, start=number)} for number in range(6)]
 LARGE = {"weight": numbered(2048, 1024)}
@@ -32,6 +34,7 @@ LARGE = {"weight": numbered(2048, 1024)}
 @pytest.fixture(autouse=True)
 def only_loopback(monkeypatch, tmp_path):
     monkeypatch.setattr(remote, "RETRY_DELAYS", (0, 0, 0, 0))
+    monkeypatch.setattr(rate_limits, "_servers", {})
     for name in [name for name in os.environ if name.lower().endswith("_proxy") or name.startswith("AWS_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
@@ -167,7 +170,7 @@ def test_files_that_were_uploaded_compressed(server, tmp_path):
 def test_a_save_between_two_whole_downloads_gives_no_mixture(server, tmp_path, monkeypatch):
     write_shards(tmp_path, *SHARDS[:2])
     server.ranges = server.lengths = False
-    read_shard, lock = reading._read_shard, threading.Lock()
+    read_shard, lock = reading._read_weights, threading.Lock()
 
     def read_then_replace(*arguments):
         with lock:
@@ -177,7 +180,7 @@ def test_a_save_between_two_whole_downloads_gives_no_mixture(server, tmp_path, m
                 index.write("\n")
         return shard
 
-    monkeypatch.setattr(reading, "_read_shard", read_then_replace)
+    monkeypatch.setattr(reading, "_read_weights", read_then_replace)
     assert_refused(server.url, "was changed")
 
 
@@ -277,20 +280,214 @@ def test_public_names(url, name):
     assert remote.public_name(url) == name
 
 
-@pytest.mark.parametrize("netrc", ["", "default login alice password hunter2"])
-def test_the_hub_is_read_by_range_and_its_token_goes_nowhere_else(server, tmp_path, monkeypatch, netrc):
+@pytest.fixture
+def mirror(server, tmp_path):
+    """The server that `server` redirects to, with a signature that requoting would break."""
+    with WebServer(tmp_path) as mirror:
+        server.redirect, server.signature = mirror.url, "?Signature=k%7E%2f~"
+        mirror.signature = server.signature
+        yield mirror
+
+
+@pytest.fixture
+def hub(server, mirror, monkeypatch):
     monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": server.url, "token": "hf_testing"})
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    tensors = write_shards(tmp_path, *SHARDS[:2])
+    server.redirect_headers = lambda data: {"X-Repo-Commit": "1", "X-Linked-ETag": f'"linked {hash(data)}"'}
+    return "hf://owner/model"
+
+
+@pytest.mark.parametrize("netrc", ["", "default login alice password hunter2"])
+def test_the_hub_is_asked_once_a_file_and_its_token_goes_nowhere_else(hub, server, mirror, tmp_path, netrc):
+    tensors = write_shards(tmp_path, *SHARDS[:2], LARGE)
     Path(os.environ["NETRC"]).write_text(netrc)
-    with WebServer(tmp_path) as mirror:
-        server.redirect = mirror.url
-        checkpoint = rt.open_checkpoint("hf://owner/model")
-        server.requests.clear()
-        assert_same(rt.load(checkpoint), tensors)
-    assert {seen.headers["Authorization"] for seen in server.requests} == {"Bearer hf_testing"}
+    assert_same(rt.load(rt.open_checkpoint(hub), buffer_size=2**20), tensors)
+    resolved = [seen for seen in server.requests if "/resolve/" in seen.path]
+    assert len(resolved) == len({seen.path for seen in resolved}) == 4 < len(mirror.requests)
+    assert {seen.headers["Authorization"] for seen in resolved} == {"Bearer hf_testing"}
     assert all(seen.headers["Range"] and "hf_testing" not in str(seen.headers) for seen in mirror.requests)
+
+
+@pytest.mark.parametrize("status", [400, 401, 403, 404, 410])
+def test_an_address_that_expires_is_renewed_once_for_all_threads(hub, server, mirror, tmp_path, status):
+    save_file(LARGE, tmp_path / "model.safetensors")
+    file, position = read_checkpoint(hub)["weight"].origin
+    server.requests.clear()
+    server.signature = mirror.signature = "?Signature=new"
+    mirror.expired_status, mirror.file_headers = status, lambda _: {"ETag": '"of another mirror"'}
+    rows = remote.concurrently(lambda row: file.read_bytes(position + row * 4096, 4096), range(32))
+    assert b"".join(rows) == LARGE["weight"][:32].numpy().tobytes()
+    assert len(server.requests) == 1
+    mirror.signature = "?Signature=never"
+    with pytest.raises(rt.CheckpointError, match=r"model\.safetensors"):
+        file.read_bytes(position, 1)
+    assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize("expired", [False, True])
+def test_a_file_that_changes_behind_a_redirect(hub, server, mirror, tmp_path, expired):
+    save_file(SHARDS[0], tmp_path / "model.safetensors")
+    checkpoint = rt.open_checkpoint(hub)
+    save_file({"layer.0": SHARDS[1]["layer.1"]}, tmp_path / "model.safetensors")
+    if expired:
+        server.signature = mirror.signature = "?Signature=new"
+    with pytest.raises(rt.CheckpointError, match="was changed"):
+        rt.load(checkpoint)
+
+
+@pytest.mark.parametrize("commits", [False, True])
+def test_addresses_that_outlive_a_save_give_no_mixture(server, mirror, tmp_path, commits):
+    for step in (0, 1):
+        write_shards(tmp_path / str(step), {"a": numbered(3, start=step)}, {"b": numbered(3, start=step)})
+    server.root, directory, files = tmp_path / "0", web.WebDirectory(web.connect(), server.url), []
+    server.redirect_headers = lambda _: {"X-Repo-Commit": server.redirect[-1]} if commits else {}
+    for step in (0, 1):
+        server.redirect = f"{mirror.url}/{step}"
+        files.append(directory.file(f"model-0000{step + 1}-of-00002.safetensors"))
+    with pytest.raises(rt.CheckpointError, match="was changed"):
+        files[0].read_bytes(0, 1)
+
+
+@pytest.mark.parametrize("configured", ["url", "headers", "client_kwargs"])
+def test_credentials_stay_with_the_server_that_redirects(server, mirror, tmp_path, monkeypatch, configured):
+    save_file(LARGE, tmp_path / "model.safetensors")
+    headers = {"Authorization": "Bearer sesame", "Cookie": "key=sesame"}
+    options = {"url": {}, "headers": {"headers": headers}, "client_kwargs": {"client_kwargs": {"headers": headers}}}
+    monkeypatch.setitem(fsspec.config.conf, "http", options[configured])
+    url = server.url.replace("://", "://alice:hunter2@") if configured == "url" else server.url
+    assert_holds(f"{url}/model.safetensors", LARGE)
+    assert all(seen.headers["Authorization"] for seen in server.requests)
+    assert not any(seen.headers["Authorization"] or seen.headers["Cookie"] for seen in mirror.requests)
+
+
+@pytest.mark.parametrize(
+    ("location", "path"),
+    [
+        ("/a%2Fb?Signature=k%7E", "/a%2Fb?Signature=k%7E"),
+        ("a%2fb?Signature=%2b+%3D|[]", "/a%2fb?Signature=%2b+%3D|[]"),
+        ("/a/b?name=two words", "/a/b?name=two%20words"),
+    ],
+)
+def test_a_relative_redirect_is_sent_as_it_came(server, tmp_path, location, path):
+    (tmp_path / "a").mkdir()
+    save_file(LARGE, tmp_path / "a" / "b")
+    server.moved = {"/model.safetensors": location}
+    weight = rt.open_checkpoint(server.url.replace("://", "://alice:hunter2@") + "/model.safetensors")["weight"]
+    assert torch.equal(weight[-1].materialize(), LARGE["weight"][-1])
+    assert [seen.path for seen in server.requests] == ["/model.safetensors", path, path]
+    assert all(seen.headers["Authorization"] for seen in server.requests)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Rate limits go by this clock, which only their waits advance."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now, time=lambda: 2e9)
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + max(seconds, 1e-6))
+    monkeypatch.setattr(rate_limits, "time", clock)
+    return clock
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "seconds"),
+    [
+        (429, {"Retry-After": "8"}, 8),
+        (503, {"Retry-After": "Wed, 21 Oct 2015 07:28:30 GMT", "Date": "Wed, 21 Oct 2015 07:28:00 GMT"}, 30),
+        (429, {"RateLimit": '"resolvers";r=0;t=55'}, 55),
+        (429, {"RateLimit": '"day";r=9;t=80000, "minute";r=0;t=12', "Retry-After": "3"}, 12),
+        (429, {"RateLimit": "limit=100, remaining=0, reset=5"}, 5),
+        (429, {"RateLimit-Remaining": "0", "RateLimit-Reset": "2000000007"}, 7),
+    ],
+)
+def test_a_server_gets_the_wait_that_it_asks_for(server, tmp_path, clock, caplog, status, headers, seconds):
+    save_file(SHARDS[0], tmp_path / "model.safetensors")
+    server.faults, server.fault_headers = [status] * 7, headers
+    assert_holds(f"{server.url}/model.safetensors?key=sesame", SHARDS[0])
+    assert clock.now == pytest.approx(7 * seconds, abs=0.01)
+    shown = [message for logger, _, message in caplog.record_tuples if logger == "regiontensor"]
+    assert shown == [f"{server.url} asks for a wait (HTTP {status}). Trying again in {seconds} s."] * 7
+
+
+@pytest.mark.parametrize(
+    ("wait", "requests", "words"),
+    [
+        ("86400", 1, "86400 s"),
+        ("250", 3, "600 s"),
+        ("1", 11, "10 times"),
+        ("0", 5, "attempts"),
+        ("soon", 5, "attempts"),
+    ],
+)
+def test_waits_have_a_limit(server, clock, wait, requests, words):
+    server.faults, server.fault_headers = [429] * 100, {"Retry-After": wait}
+    assert_refused(f"{server.url}/model.safetensors", words)
+    assert len(server.requests) == requests
+
+
+def test_a_wait_holds_back_other_requests_to_that_server_until_an_interrupt(server, tmp_path, clock):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    def interrupt_another_thread(_):
+        with suppress(KeyboardInterrupt):
+            remote.concurrently(interrupt, [0])
+
+    server.faults, server.fault_headers, sleep, clock.sleep = [429], {"Retry-After": "8"}, clock.sleep, interrupt
+    with pytest.raises(KeyboardInterrupt):
+        rt.open_checkpoint(f"{server.url}/model.safetensors")
+    clock.sleep = interrupt_another_thread
+    with pytest.raises(rt.CheckpointError, match="interrupted"):
+        remote.request(f"{server.url}/other", clock.monotonic)
+    clock.sleep = sleep
+    assert remote.request("http://127.0.0.1:1/other", clock.monotonic) == 0
+    assert remote.request(f"{server.url}/other", clock.monotonic) == pytest.approx(8)
+
+
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_refusal_by_google_cloud_storage_is_not_retried(server, monkeypatch, status):
+    monkeypatch.setenv("NO_GCE_CHECK", "true")  # Even with no credentials, gcsfs would look for a metadata server.
+    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")  # That would connect to Google by gRPC.
+    pytest.importorskip("gcsfs")
+    monkeypatch.setitem(fsspec.config.conf, "gs", {"token": "anon", "project": "test", "endpoint_url": server.url})
+    server.faults = [status] * 100
+    with pytest.raises(OSError if status == 403 else Exception):
+        fsspec.filesystem("gs").info("bucket/model")
+    once = len(server.requests)
+    assert_refused("gs://bucket/model", f"access was refused (HTTP {status})")
+    assert len(server.requests) <= 2 * once
+
+
+@pytest.mark.parametrize(("name", "broken"), [("_CONTENT_RANGE", None), ("_fill", len), ("_describe", lambda _: ())])
+def test_a_fault_in_our_code_is_not_blamed_on_the_network(server, tmp_path, monkeypatch, name, broken):
+    save_file(SHARDS[0], tmp_path / "model.safetensors")
+    file = web.WebDirectory(web.connect(), server.url).file("model.safetensors")
+    monkeypatch.setattr(web, name, broken)
+    with pytest.raises((AttributeError, TypeError, ValueError)):
+        file.read_bytes(0, 1)
+    assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize("place", ["http", "store"])
+def test_a_file_with_no_version_keeps_the_values_that_it_was_opened_with(server, tmp_path, monkeypatch, place):
+    save_file(SHARDS[0], tmp_path / "model.safetensors")
+    server.file_headers = lambda _: {}
+    monkeypatch.setattr("regiontensor.storage.stores._VERSION_FIELDS", ())
+    url = server.url if place == "http" else f"file://{tmp_path}"
+    checkpoint, (file, position) = rt.open_checkpoint(url), read_checkpoint(url)["layer.0"].origin
+    assert pickle.loads(pickle.dumps(file)).read_bytes(position, 512) == SHARDS[0]["layer.0"].numpy().tobytes()
+    save_file({"layer.0": SHARDS[1]["layer.1"]}, tmp_path / "model.safetensors")
+    assert_same(rt.load(checkpoint), SHARDS[0])
+    with pytest.raises(rt.CheckpointError, match="was changed"):
+        pickle.loads(pickle.dumps(file)).read_bytes(position, 1)
+
+
+@pytest.mark.parametrize("tag", [{}, {"ETag": '"56273e80-248"'}])
+def test_a_rewrite_within_the_second_of_the_last_write(server, tmp_path, monkeypatch, tag):
+    path, date = tmp_path / "model.safetensors", "Wed, 21 Oct 2015 07:28:00 GMT"
+    save_file({"layer.0": numbered(8, 16)}, path)
+    server.file_headers = lambda _: {"Last-Modified": date, "Date": date, **tag}
+    monkeypatch.setattr(web, "time", SimpleNamespace(sleep=lambda _: save_file(SHARDS[0], path)))
+    assert_same(rt.load(rt.open_checkpoint(f"{server.url}/model.safetensors")), SHARDS[0])
 
 
 def test_a_missing_extra_is_named(server, monkeypatch):

@@ -1,5 +1,6 @@
 """Bytes that can only be had in order: they go to a temporary file once, and ranges are read from that."""
 
+import hashlib
 import os
 import tempfile
 import threading
@@ -10,21 +11,24 @@ from contextlib import AbstractContextManager, suppress
 from typing import BinaryIO
 
 from regiontensor.errors import CheckpointError
-from regiontensor.storage.file import File, Reader
+from regiontensor.storage.file import File, Reader, changed
 from regiontensor.storage.local import LocalFile
 
 _PIECE = 2**20
 
 
 class Spool:
-    """A temporary file that lasts as long as this object. A pickled copy starts empty."""
+    """A temporary file that lasts as long as this object. A pickled copy starts empty.
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    Where nothing else tells versions apart, give a `digest` of b"". Every copy must then equal the first.
+    """
+
+    def __init__(self, digest: bytes | None = None) -> None:
+        self._lock, self._digest = threading.Lock(), digest
         self._file: LocalFile | None = None
 
-    def __reduce__(self) -> tuple[type["Spool"], tuple[()]]:
-        return Spool, ()
+    def __reduce__(self) -> tuple[type["Spool"], tuple[bytes | None]]:
+        return Spool, (self._digest,)
 
     def file(self, name: str, fill: Callable[[BinaryIO], None]) -> LocalFile:
         """The first call has `fill` write the contents, while other threads wait."""
@@ -40,7 +44,15 @@ class Spool:
                         f"{name} cannot be read by range, and its temporary copy cannot be written: "
                         f"{error.strerror}. Set TMPDIR to a directory with room for it."
                     ) from None
-                self._file = LocalFile(path)
+                file = LocalFile(path)
+                if self._digest is not None:
+                    digest = hashlib.sha256()
+                    for position in range(0, file.size, _PIECE):
+                        digest.update(file.read_bytes(position, _PIECE))
+                    if self._digest not in (b"", digest.digest()):
+                        raise changed(name)
+                    self._digest = digest.digest()
+                self._file = file
             return self._file
 
 

@@ -3,20 +3,26 @@
 import posixpath
 from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
 
 import fsspec
 import numpy as np
 
 from regiontensor.errors import CheckpointError
 from regiontensor.storage import web
+from regiontensor.storage.address import Address, connect
 from regiontensor.storage.directory import Directory
 from regiontensor.storage.file import File, changed
 from regiontensor.storage.ranges import scatter
 from regiontensor.storage.remote import CONCURRENCY, Connection, RemoteDirectory, RemoteFile, public_name, request
+from regiontensor.storage.spool import Spool
 
 # Each file system has its own word for a file's version. The first that it gives is the most exact.
-_VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "updated", "created")
+_VERSION_FIELDS = (
+    *("ETag", "etag", "generation", "sha", "hex", "CRC"),
+    *("mtime", "LastModified", "last_modified", "modificationTime", "modify", "updated", "created"),
+)
+_PIECE = 2**24
 
 
 def _status(system: Any, path: str) -> dict[str, Any]:
@@ -28,27 +34,34 @@ class StoredFile(RemoteFile):
     def __init__(self, connection: Connection, path: str, name: str) -> None:
         self.name, self._connection, self._path = name, connection, path
         self.size, self._version = self._identify()
+        # With no version, nothing would show that two ranges are of the same file.
+        self.copied, self._spool = self._version is None, Spool(b"")
+        if self.copied:
+            self._spool.file(name, self._download)
 
     def _identify(self) -> tuple[int, object]:
         status = request(self.name, lambda: _status(self._connection.system, self._path))
-        return status["size"], next((status[field] for field in _VERSION_FIELDS if field in status), None)
+        return status["size"], next((status[field] for field in _VERSION_FIELDS if status.get(field) is not None), None)
 
     def check_version(self) -> None:
-        if self._identify() != (self.size, self._version):
+        if not self.copied and self._identify() != (self.size, self._version):
             raise changed(self.name)
 
     def fetch(self, start: int, stop: int, buffers: Sequence[memoryview]) -> None:
-        def attempt() -> Any:
-            try:
-                return self._connection.system.cat_file(self._path, start=start, end=stop)
-            except OSError:  # Perhaps the range is past the end of a new version.
-                self.check_version()
-                raise
+        if self.copied:
+            with self._spool.file(self.name, self._download).open() as reader:
+                return reader.read(start, buffers)
+        scatter(iter([np.frombuffer(self._range(start, stop), np.uint8)]), buffers)
 
-        data = request(self.name, attempt)
+    def _range(self, start: int, stop: int) -> bytes:
+        data: bytes = request(self.name, lambda: self._connection.system.cat_file(self._path, start=start, end=stop))
         if len(data) != stop - start:
             raise changed(self.name)
-        scatter(iter([np.frombuffer(data, np.uint8)]), buffers)
+        return data
+
+    def _download(self, output: BinaryIO) -> None:
+        for start in range(0, self.size, _PIECE):
+            output.write(self._range(start, min(start + _PIECE, self.size)))
 
 
 class StoredDirectory(RemoteDirectory):
@@ -68,12 +81,16 @@ class StoredDirectory(RemoteDirectory):
 class HubDirectory(StoredDirectory):
     """Its files are read as plain HTTP: fsspec would read ahead, and spend an API call on each check of a version."""
 
+    def __init__(self, connection: Connection, path: str, name: str) -> None:
+        super().__init__(connection, path, name)
+        self._revisions: list[str] = []
+
     def file(self, name: str) -> File:
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
         system, full_name = self._connection.system, f"{self.name}/{name}"
         url = request(full_name, lambda: system.url(f"{self._path}/{name}"))
-        return web.WebFile(web.connect(), url, full_name, build_hf_headers(token=system.token))
+        return web.WebFile(Address(connect(), url, build_hf_headers(token=system.token), self._revisions), full_name)
 
 
 def _connect(url: str) -> tuple[Any, str]:

@@ -1,23 +1,20 @@
-"""Files on HTTP servers.
+"""Files on HTTP servers."""
 
-Requests go through the session of fsspec's file system, so its configuration applies. Its own `cat_file` would hide
-whether the server honoured the range, and which version of the file it came from.
-"""
-
-import asyncio
 import re
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping, Sequence
+import time
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any, BinaryIO
+from typing import BinaryIO
 from urllib.parse import quote, urlsplit
 
 import aiohttp
-from fsspec.implementations.http import HTTPFileSystem
 
+from regiontensor.storage.address import PIECE, Address, Receive, connect
 from regiontensor.storage.directory import Directory, Result
 from regiontensor.storage.file import START_LENGTH, File, changed
+from regiontensor.storage.rate_limits import timestamp
 from regiontensor.storage.remote import Absent, Connection, Refused, RemoteDirectory, RemoteFile, public_name, request
 from regiontensor.storage.spool import Spool
 
@@ -28,17 +25,6 @@ _LISTING_START = 2**24
 _PAGE_TYPES = ("text/html", "text/xml", "application/xml", "application/json", "application/x-directory")
 """What servers and buckets answer with at the address of a directory."""
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
-_PIECE = 2**20
-
-
-async def _session(**options: Any) -> aiohttp.ClientSession:
-    timeout = aiohttp.ClientTimeout(sock_connect=20, sock_read=60)  # No limit on the total: files are large.
-    return aiohttp.ClientSession(**{"trust_env": True, "timeout": timeout, "read_bufsize": _PIECE, **options})
-
-
-def connect() -> Connection:
-    # `encoded`, because quoting a signed URL afresh breaks its signature.
-    return Connection(partial(HTTPFileSystem, get_client=_session, encoded=True))
 
 
 def _is_compressed(response: aiohttp.ClientResponse) -> bool:
@@ -46,27 +32,25 @@ def _is_compressed(response: aiohttp.ClientResponse) -> bool:
     return response.headers.get("Content-Encoding", "identity") != "identity"
 
 
-def _describe(response: aiohttp.ClientResponse) -> tuple[int, int | None, str | None]:
-    """Where in the file the body starts, the size of the file if it is given, and its version."""
-    version = response.headers.get("ETag") or response.headers.get("Last-Modified")
+def _describe(response: aiohttp.ClientResponse) -> tuple[int, int | None]:
+    """Where in the file the body starts, and the size of the file if it is given."""
     if _is_compressed(response):
-        return 0, None, version
+        return 0, None
     if response.status != 206:
-        return 0, response.content_length, version
+        return 0, response.content_length
     match = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
     if not match:
-        raise ValueError("a partial response without its range")
-    return int(match[1]), int(match[2]), version
+        raise ConnectionError("a partial response without its range")
+    return int(match[1]), int(match[2])
 
 
-def _run(coroutine: Coroutine[Any, Any, Result], loop: asyncio.AbstractEventLoop) -> Result:
-    """After Ctrl-C, fsspec's `sync` would leave the coroutine writing into memory that its caller has freed."""
-    future = asyncio.run_coroutine_threadsafe(coroutine, loop)
-    try:
-        return future.result()
-    finally:
-        if future.cancel():
-            asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()  # The loop has now seen the cancellation.
+def _is_recent(response: aiohttp.ClientResponse, version: str | None) -> bool:
+    """Whether the version is only the second that is passing, which another write could share."""
+    stated = response.headers.get("Last-Modified", "")
+    modified = timestamp(stated)
+    if not (modified and version) or modified != timestamp(response.headers.get("Date", "")):
+        return False
+    return version == stated or f"{int(modified):x}" in version  # nginx makes its ETag of that time and the size.
 
 
 async def _fill(response: aiohttp.ClientResponse, skipped: int, buffers: Sequence[memoryview]) -> None:
@@ -77,7 +61,7 @@ async def _fill(response: aiohttp.ClientResponse, skipped: int, buffers: Sequenc
             if not piece:
                 data, ends_chunk = await response.content.readchunk()
                 if not data and not ends_chunk:
-                    raise EOFError
+                    raise ConnectionError("the body ends early")
                 piece, skipped = memoryview(data)[skipped:], max(skipped - len(data), 0)
             count = min(len(piece), len(buffer))
             buffer[:count] = piece[:count]
@@ -85,78 +69,66 @@ async def _fill(response: aiohttp.ClientResponse, skipped: int, buffers: Sequenc
 
 
 class WebFile(RemoteFile):
-    """`headers` go to the origin of `url`, and not to another that it redirects to."""
-
-    def __init__(self, connection: Connection, url: str, name: str, headers: Mapping[str, str] | None = None) -> None:
-        self.name, self._connection, self._headers, self._spool = name, connection, dict(headers or {}), Spool()
-        self._url = quote(url, safe="%/:?#[]@!$&'()*+,;=")
+    def __init__(self, address: Address, name: str) -> None:
+        self.name, self._address, self._start = name, address, bytearray()
         # One round trip gives the size, the version and most headers. Not HEAD, which a URL signed for GET refuses.
         length = _LISTING_START if name.endswith(_LISTING_SUFFIXES) else START_LENGTH
-        self._get(f"bytes=0-{length - 1}", partial(self._learn, length))
-        self.copied = self._stated_size is None
-        self.size = self._whole().size if self._stated_size is None else self._stated_size
+        learn = partial(self._get, f"bytes=0-{length - 1}", partial(self._learn, length))
+        if learn():
+            time.sleep(1)
+            learn()
+        # With no version, nothing would show that two ranges are of the same file.
+        self._spool = Spool(None if self._version else b"")
+        self.copied = self._stated_size is None or not self._version
+        if self.copied:
+            start, self._start = self._start, bytearray()
+            if len(start) == self._stated_size:  # The first response held all of it.
+                self._spool.file(name, lambda output: output.writelines([start]))
+        self.size = self._whole().size if self.copied else self._stated_size or 0
 
-    def _get(self, wanted: str | None, receive: Callable[[aiohttp.ClientResponse], Awaitable[Result]]) -> Result:
-        async def get(system: Any) -> Result:
-            url = system.encode_url(self._url)
+    def _get(self, wanted: str | None, receive: Receive[Result]) -> Result:
+        return request(self.name, lambda: self._address.get(wanted, receive))
 
-            # Given as plain headers, a token is refused by aiohttp whenever `~/.netrc` has an entry for the host.
-            async def add_headers(outgoing: Any, send: Any) -> Any:
-                if outgoing.url.origin() == url.origin():
-                    outgoing.headers.update(self._headers)
-                return await send(outgoing)
-
-            headers = {**system.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
-            options = {**system.kwargs, "headers": {**headers, "Range": wanted} if wanted else headers}
-            if self._headers:
-                options["middlewares"] = [add_headers]
-            session = await system.set_session()
-            async with session.get(url, **options) as response:
-                if response.status != 416:  # The range is past the end, which tells something about the file.
-                    response.raise_for_status()
-                return await receive(response)
-
-        system = self._connection.system
-        return request(self.name, lambda: _run(get(system), system.loop))
-
-    async def _learn(self, length: int, response: aiohttp.ClientResponse) -> None:
-        _, size, self._version = _describe(response)
-        self._stated_size = 0 if response.status == 416 else size
-        self._has_ranges = response.status == 206 and not _is_compressed(response)
-        self.content_type = response.content_type
+    async def _learn(self, length: int, response: aiohttp.ClientResponse, version: str | None) -> bool:
+        """True if it is too early to rely on the version."""
+        self._version, self.content_type = version, response.content_type
+        self._stated_size = 0 if response.status == 416 else _describe(response)[1]
+        self._has_ranges = bool(version) and response.status == 206 and not _is_compressed(response)
         self._start = bytearray(min(length, self._stated_size or 0))
         await _fill(response, 0, [memoryview(self._start)])
+        return _is_recent(response, version)
 
     def read_start(self) -> bytearray:
         start, self._start = self._start, bytearray()  # Handed over, since the file lives as long as its tensors.
         return start or super().read_start()
 
-    def _checked_start(self, response: aiohttp.ClientResponse) -> int:
-        start, size, version = _describe(response)
+    def _checked_start(self, response: aiohttp.ClientResponse, version: str | None) -> int:
+        start, size = _describe(response)
         if response.status == 416 or size not in (self._stated_size, None) or version != self._version:
             raise changed(self.name)
         return start
 
     def fetch(self, start: int, stop: int, buffers: Sequence[memoryview]) -> None:
         # A server without ranges sends the whole file each time. That will do for a header, but data is fetched once.
-        if not self._has_ranges and start > 8:
+        if not self._version or (not self._has_ranges and start > 8):
             with self._whole().open() as reader:
                 return reader.read(start, buffers)
 
-        async def receive(response: aiohttp.ClientResponse) -> None:
-            position = self._checked_start(response)
+        async def receive(response: aiohttp.ClientResponse, version: str | None) -> None:
+            position = self._checked_start(response, version)
             if position > start:
-                raise ValueError("another range than was asked for")
+                raise ConnectionError("another range than was asked for")
             await _fill(response, start - position, buffers)
 
         self._get(f"bytes={start}-{stop - 1}" if self._has_ranges else None, receive)
 
     def _whole(self) -> File:
         def download(output: BinaryIO) -> None:
-            async def receive(response: aiohttp.ClientResponse) -> OSError | None:
-                self._checked_start(response)
+            async def receive(response: aiohttp.ClientResponse, version: str | None) -> OSError | None:
+                self._checked_start(response, version)
                 output.seek(0)  # This may be a second attempt.
-                async for piece in response.content.iter_chunked(_PIECE):
+                output.truncate()
+                async for piece in response.content.iter_chunked(PIECE):
                     try:
                         output.write(piece)
                     except OSError as error:  # A full disk is no reason to ask the server again.
@@ -176,11 +148,15 @@ class WebDirectory(RemoteDirectory):
         self._found: dict[str, WebFile] = {}
         self._absent: set[str] = set()
         self._refused: set[str] = set()
+        self._revisions: list[str] = []
+
+    def file_at(self, url: str, name: str) -> WebFile:
+        return WebFile(Address(self._connection, url, {}, self._revisions), name)
 
     def file(self, name: str) -> WebFile:
         # The query stays, since it may be a token for the whole directory.
         url = self._url._replace(path=f"{self._url.path.rstrip('/')}/{quote(name)}").geturl()
-        return self._found.get(name) or WebFile(self._connection, url, f"{self.name}/{name}")
+        return self._found.get(name) or self.file_at(url, f"{self.name}/{name}")
 
     def entries(self, guesses: Collection[str]) -> dict[str, bool]:
         self.map(self._probe, set(guesses).difference(self._found, self._absent, self._refused))
@@ -208,12 +184,12 @@ def locate_on_web(url: str, guesses: Collection[str]) -> tuple[Directory, File |
     directory = WebDirectory(connection, url)
     parent = WebDirectory(connection, parts._replace(path=parts.path.rpartition("/")[0]).geturl())
     if name.endswith(_FILE_SUFFIXES):
-        return parent, WebFile(connection, url, name)
+        return parent, parent.file_at(url, name)
     if not name.endswith("/"):
         # It may be either, so ask both ways at once. A failure of `entries` comes again if it is a directory.
         with ThreadPoolExecutor(1) as pool, suppress(Absent, Refused):
             pool.submit(directory.entries, guesses)
-            file = WebFile(connection, url, name)
+            file = parent.file_at(url, name)
             if file.size and file.content_type not in _PAGE_TYPES:
                 return parent, file
     return directory, None
