@@ -251,6 +251,64 @@ def test_merge_lora_refuses_ties_that_the_top_of_the_config_denies(refused, othe
     refused("merge_lora", "tied", adapter="adapter")
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        '{"peft_type": "LORA",',
+        "[]",
+        '{"peft_type": "LORA"}',
+        '{"peft_type": "LORA", "lora_alpha": "16"}',
+        '{"peft_type": "LORA", "lora_alpha": NaN}',
+        '{"peft_type": "LORA", "lora_alpha": 16, "use_rslora": "false"}',
+        '{"peft_type": "LORA", "lora_alpha": 16, "alpha_pattern": ["q"]}',
+        '{"peft_type": "LORA", "lora_alpha": 16, "alpha_pattern": {"q(": 2}}',
+    ],
+)
+def test_merge_lora_with_a_malformed_config(refused, text):
+    store({"q.weight": torch.zeros(2, 2)})
+    store_adapter({"q.lora_A.weight": torch.ones(1, 2), "q.lora_B.weight": torch.ones(2, 1)})
+    Path("adapter/adapter_config.json").write_text(text)
+    refused("merge_lora", "adapter_config.json is malformed", adapter="adapter")
+
+
+@pytest.mark.parametrize("known", [False, True])
+def test_merge_lora_with_a_larger_vocabulary(refused, known):
+    model = llama(tie_word_embeddings=False)
+    store(model.state_dict(), read_config("in") | ({} if known else {"architectures": ["Unknown"]}))
+    model.resize_token_embeddings(53, mean_resizing=False)
+    tensors = adapt(model, "model.layers.0.self_attn.q_proj", 4, 16, 16, 6 / 4)
+    tensors["model.embed_tokens.weight"] = model.model.embed_tokens.weight.data
+    store_adapter(tensors)
+    refused("merge_lora", "vocabulary of 53 but no lm_head.weight", adapter="adapter")
+    store_adapter(tensors | {"lm_head.weight": model.lm_head.weight.data})
+    converted("merge_lora", adapter="adapter")
+    torch.testing.assert_close(logits("out"), model(TOKENS).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "own, kept, added",
+    [
+        ({}, "tokenizer.json tokenizer_config.json added_tokens.json chat_template.jinja chat_template.json", {}),
+        ({"chat_template.jinja": "new"}, "tokenizer.json tokenizer_config.json added_tokens.json", {}),
+        ({"tokenizer.model": "new", "tokenizer_config.json": "{}"}, "chat_template.jinja chat_template.json", {}),
+        ({"vocab.txt": "new", "tokenizer_config.json": '{"chat_template": "t"}'}, "", {"chat_template.jinja": "t"}),
+    ],
+)
+def test_merge_lora_takes_the_tokenizer_of_the_adapter(own, kept, added):
+    store({"q.weight": torch.zeros(2, 2)})
+    store_adapter({"q.lora_A.weight": torch.ones(1, 2), "q.lora_B.weight": torch.ones(2, 1)})
+    for name in ["LICENSE", "tokenizer.json", "tokenizer_config.json", "added_tokens.json"]:
+        Path("in", name).write_text("old")
+    for suffix in "jinja", "json":
+        Path(f"in/chat_template.{suffix}").write_text("old")
+    for name, text in (own | {"README.md": "about the adapter"}).items():
+        Path("adapter", name).write_text(text)
+    assert status("merge_lora", adapter="adapter") == 0
+    found = {path.name: path.read_text() for path in Path("out").iterdir() if path.stem not in ("model", "config")}
+    assert found == dict.fromkeys(["LICENSE", *kept.split()], "old") | own | added
+
+
 def test_merge_lora_refuses(refused):
     def pair(module, outputs=4):
         return {f"{module}.lora_A.weight": torch.ones(2, 4), f"{module}.lora_B.weight": torch.ones(outputs, 2)}

@@ -3,15 +3,20 @@
 regiontensor convert BASE DST --with merge_lora.py:convert --set adapter=DIRECTORY
 """
 
+import copy
 import json
 import math
 import re
 from pathlib import Path
 
+import msgspec
+import torch
+
 import regiontensor as rt
 
 FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
-TIED = re.compile(
+WRAPPERS = re.compile(r"\.(base_layer|modules_to_save(\.default)?|token_adapter)(?=\.)")
+EMBEDDING = re.compile(
     r"(.*\.)?(embed_tokens|embed_in|embed_out|wte|word_embeddings|shared|lm_head|decoder|proj_out)\.weight"
 )
 CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
@@ -19,82 +24,282 @@ CONV1D = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc)")
 # With any of these, the adapted model is not the stored base plus a scaled product.
 VARIANTS = re.compile(r"use_(?!rslora)\w+|(?!eva_|megatron_)\w+_config|layer_replication|target_parameters|alora_\w+")
 PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+VOCABULARY_FILE = re.compile(r"(tokenizer|tekken|vocab)\.(json|txt)|merges\.txt|.+\.(model(\.v\d+)?|spm|tiktoken)")
+TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 
 
-def convert(tensors, adapter: str, config=None):
+class Settings(msgspec.Struct):
+    lora_alpha: float
+    alpha_pattern: dict[str, float] | None = None
+    use_rslora: bool | None = None
+    fan_in_fan_out: bool | None = None
+    modules_to_save: list[str] | None = None
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = None
+
+
+def convert(tensors, adapter: str, config=None, companion_files=None):
     directory = Path(adapter).expanduser()
     settings = read_settings(directory / "adapter_config.json")
+    base, whole, factors, tokens = Base(tensors, {} if config is None else config), {}, {}, {}
     # By name, since a trainer may have saved a whole model beside it.
     paths = [directory / "adapter_model.safetensors", directory / "adapter_model.bin"]
-    merged, factors = dict(tensors), {}
     for key, tensor in rt.open_checkpoint(next(filter(Path.exists, paths), paths[0])).items():
-        key = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
+        key = WRAPPERS.sub("", key.removeprefix("base_model.model."))
         if match := FACTOR.fullmatch(key):
             factors.setdefault((match[1], bool(match[2])), {})[match[3]] = tensor
-        else:  # trained whole: a bias, or one of `modules_to_save`
-            name = base_name(key, tensors, config)
-            check_shape(name, tensor, tensors[name])
-            merged[name] = tensor.to(tensors[name].dtype)
+        elif key.endswith(".trainable_tokens_delta"):
+            tokens[key.rpartition(".")[0]] = tensor
+        elif ".original_module." not in key:  # saved whole: a bias, a resized embedding, or one of `modules_to_save`
+            whole[key] = tensor
     if not factors:
         raise rt.CheckpointError(f"The adapter in {directory} has no lora_A or lora_B. Was it saved empty?")
 
+    merged = replace_whole(base, whole, settings)
+    for module, rows in tokens.items():
+        name, indices = base.find(f"{module}.weight"), settings.trainable_token_indices
+        if isinstance(indices, dict):
+            indices = next((indices[key] for key in indices if module.endswith(key)), None)
+            if indices is None and name in base.ties and len(tokens) > 1:
+                continue  # A tied head repeats the rows of the embedding.
+        for other in merged.keys() & base.ties.get(name, [name]):
+            if len(indices or ()) != len(rows) or max(indices) >= len(merged[other]):
+                raise rt.CheckpointError(f"The adapter trains tokens that {other} lacks. Resize the base model first.")
+            merged[other] = merged[other].index_copy(0, torch.tensor(indices), rows.to(merged[other].dtype))
     for (module, is_embedding), pair in factors.items():
-        name = base_name(f"{module}.weight", tensors, config)
+        name = base.find(f"{module}.weight")
+        if name in base.ties:  # PEFT's merge would change both, unlike the adapter that was trained.
+            raise rt.CheckpointError(f"The adapter changes {name}, which is tied. Untie the base model first.")
         if pair.keys() != {"A", "B"} or pair["A"].ndim != 2:
             raise rt.CheckpointError(f"The adapter of {module} is not a pair of matrices, lora_A and lora_B.")
+        weight = merged[name]
         delta = pair["B"].float() @ pair["A"].float() * scaling(settings, module, rank=len(pair["A"]))
-        if is_embedding or is_transposed(module, settings, config or {}):
+        if is_embedding:
+            delta = delta.T.to(weight.dtype)  # PEFT rounds this one before it adds it.
+        elif base.is_transposed(name, settings):
             delta = delta.T
-        check_shape(name, delta, merged[name])
-        merged[name] = (merged[name].float() + delta).to(merged[name].dtype)
+        check_shape(name, delta.shape, weight.shape)
+        merged[name] = (weight + delta).to(weight.dtype)
+    if companion_files is not None:
+        take_tokenizer(directory, companion_files)
     return merged
 
 
 def read_settings(path):
     if not path.is_file():
         raise rt.CheckpointError(f"{path} does not exist. Set `adapter` to the local directory that PEFT saved.")
-    settings = json.loads(path.read_bytes())
-    unusual = [key for key, value in settings.items() if value and VARIANTS.fullmatch(key)]
-    unusual += ["peft_type"] * (settings.get("peft_type") != "LORA")
-    unusual += ["init_lora_weights"] * (settings.get("init_lora_weights", True) not in PLAIN_INITIALISATIONS)
-    if unusual:
-        raise rt.CheckpointError(f"{path} has {unusual[0]}={settings.get(unusual[0])!r}, so it is not plain LoRA.")
+    try:
+        fields = msgspec.convert(json.loads(path.read_bytes()), dict)
+        unusual = [key for key, value in fields.items() if value and VARIANTS.fullmatch(key)]
+        unusual += ["peft_type"] * (fields.get("peft_type") != "LORA")
+        unusual += ["init_lora_weights"] * (fields.get("init_lora_weights", True) not in PLAIN_INITIALISATIONS)
+        if unusual:
+            raise rt.CheckpointError(f"{path} has {unusual[0]}={fields.get(unusual[0])!r}, so it is not plain LoRA.")
+        settings = msgspec.convert(fields, Settings)
+        for pattern, alpha in [("", settings.lora_alpha), *(settings.alpha_pattern or {}).items()]:
+            re.compile(f"({pattern})")
+            if not math.isfinite(alpha):
+                raise ValueError(f"an alpha is {alpha}")
+    except (ValueError, msgspec.ValidationError, re.error) as error:
+        raise rt.CheckpointError(f"{path} is malformed: {error}. Save or download the adapter again.") from None
     return settings
 
 
 def scaling(settings, module, rank):
-    patterns = (settings.get("alpha_pattern") or {}).items()
-    alpha = next((alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module)), settings["lora_alpha"])
-    return alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
+    patterns = (settings.alpha_pattern or {}).items()
+    alpha = next((alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module)), settings.lora_alpha)
+    return alpha / (math.sqrt(rank) if settings.use_rslora else rank)
 
 
-def is_transposed(module, settings, config):
-    """PEFT saves one flag for all layers, which is that of the last if it adapted both `Conv1D` and `Linear`."""
-    if config.get("model_type") in CONV1D_MODELS:
-        return bool(CONV1D.fullmatch(module))
-    return settings.get("fan_in_fan_out")
-
-
-def base_name(key, tensors, config):
-    """A checkpoint may have been saved with or without its head, and so with or without a prefix such as `model.`."""
-    names = [name for name in (key, key.partition(".")[2]) if name in tensors][:1]
-    names = names or [name for name in tensors if name.partition(".")[2] == key]
-    if TIED.fullmatch(key) and may_be_tied(key, tensors, config or {}):
-        raise rt.CheckpointError(f"The adapter changes {key}, which may be tied. Untie the base model first.")
-    if len(names) != 1:
-        raise rt.CheckpointError(f"The adapter has {key}, which matches {len(names)} tensors of the base model.")
-    if tensors[names[0]].dtype.itemsize == 1 or not tensors[names[0]].dtype.is_floating_point:
-        raise rt.CheckpointError(f"{names[0]} is quantised. Dequantise it first.")
-    return names[0]
-
-
-def may_be_tied(key, tensors, config):
-    """An encoder and a decoder share their embedding, whatever the config says of the head."""
-    if key != "lm_head.weight" and any(name.split(".")[-2:] == ["shared", "weight"] for name in tensors):
-        return True
-    return config.get("tie_word_embeddings", True) or (config.get("text_config") or {}).get("tie_word_embeddings")
+def replace_whole(base, whole, settings):
+    """The base's tensors, with those that the adapter holds whole. Updates the config to match."""
+    merged, given = dict(base.tensors), {base.find(key): key for key in whole}
+    for name, key in given.items():
+        merged[name] = whole[key].to(base.stored(name).dtype)
+    for group in {base.ties[name] for name in given if name in base.ties}:
+        # PEFT gives each of `modules_to_save` a copy of its own. The others still share one tensor.
+        copied = tuple(f"{module}.weight" for module in settings.modules_to_save or ())
+        shared = [merged[name] for name in group if name in given and not given[name].endswith(copied)]
+        values = {name: merged[name] if name in given else [*shared, base.stored(name)][0] for name in group}
+        if all(torch.equal(values[group[0]], values[name]) for name in group[1:]):
+            merged = {name: values.get(name, tensor) for name, tensor in merged.items() if name in base.tensors}
+        else:
+            base.untie(group)
+            merged |= values
+    shapes = {name: base.stored(name).shape for name in merged}
+    sizes = [len(merged[name]) for name in merged if merged[name].shape != shapes[name] and base.is_embedding(name)]
+    if sizes:
+        shapes |= base.resize_vocabulary(sizes[0])
+    for name, tensor in merged.items():
+        if tensor.shape != shapes[name] and tensor.shape == base.stored(name).shape:
+            raise rt.CheckpointError(
+                f"The adapter has a vocabulary of {sizes[0]} but no {name} of that size. "
+                "Save it with `save_embedding_layers=True`, or resize the base model first."
+            )
+        check_shape(name, tensor.shape, shapes[name])
+    return merged
 
 
 def check_shape(name, new, old):
-    if new.shape != old.shape:
-        raise rt.CheckpointError(f"{name} is {list(old.shape)} in the base model and {list(new.shape)} in the adapter.")
+    if new != old:
+        raise rt.CheckpointError(f"{name} is {list(old)} in the base model and {list(new)} in the adapter.")
+
+
+class Base:
+    """An adapter names the weights of the model in memory. transformers knows how those relate to the stored ones.
+
+    Without transformers, or for a model that it lacks, names are taken as they are stored.
+    """
+
+    def __init__(self, tensors, config):
+        self.tensors, self.config, self.model = tensors, config, empty_model(config)
+        self.names = {}
+        """From names in memory to stored names, or to None for weights that loading does more to than rename."""
+        self.ties = {}
+        """For each stored name, or the one that it would have, all those that share its tensor."""
+        if self.model is not None:
+            self.map_names()
+
+    def map_names(self):
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightRenaming, revert_weight_conversion
+
+        self.weights, rules = self.model.state_dict(keep_vars=True), get_model_conversion_mapping(self.model)
+        self.renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        self.converters = [rule for rule in rules if rule not in self.renamings]
+        for name in self.tensors:
+            loaded, converted = self.rename(name)
+            self.names[loaded] = None if converted else name
+        sharing = {}
+        for name, weight in self.weights.items():
+            sharing.setdefault(id(weight), []).append(name)
+        for group in sharing.values():
+            if len(group) > 1 and any(map(self.names.get, group)):
+                renamed = any(self.names.get(name, name) != name for name in group)
+                for name in set(group) - set(self.names):
+                    alone = {name: self.weights[name]}
+                    [self.names[name]] = revert_weight_conversion(self.model, alone) if renamed else alone
+                stored = tuple(filter(None, map(self.names.get, group)))
+                self.ties |= dict.fromkeys(stored, stored)
+
+    def rename(self, name):
+        """The name that loading gives it, and whether loading also splits, joins or reorders it."""
+        from transformers.core_model_loading import rename_source_key
+
+        prefix = self.model.base_model_prefix
+        loaded, converted = rename_source_key(name, self.renamings, self.converters, prefix, self.weights)
+        if loaded not in self.weights and name in self.weights:
+            return name, False
+        return loaded, bool(converted)
+
+    def find(self, key):
+        """The stored name of one of the adapter's weights."""
+        if self.model is not None:
+            loaded, converted = (key, False) if key in self.weights else self.rename(key)
+            if loaded in self.names and not converted:
+                if self.names[loaded] is None:
+                    raise rt.CheckpointError(
+                        f"The adapter changes {key}, which transformers splits, joins or reorders as it loads the "
+                        "base model. Merge it with PEFT."
+                    )
+                return self.unquantised(self.names[loaded])
+        # A checkpoint may have been saved with or without its head, and so with or without a prefix such as `model.`.
+        names = [name for name in (key, key.partition(".")[2]) if name in self.tensors][:1]
+        names = names or [name for name in self.tensors if name.partition(".")[2] == key]
+        advice = " For a model of transformers, run `pip install 'regiontensor[hf]'`." * (self.model is None)
+        if self.model is None and EMBEDDING.fullmatch(key) and self.may_be_tied(key):
+            raise rt.CheckpointError(f"The adapter changes {key}, which may be tied. Untie the base first.{advice}")
+        if len(names) != 1:
+            raise rt.CheckpointError(f"The adapter has {key}, which matches {len(names)} tensors of the base.{advice}")
+        return self.unquantised(names[0])
+
+    def unquantised(self, name):
+        if self.stored(name).dtype.itemsize == 1 or not self.stored(name).dtype.is_floating_point:
+            raise rt.CheckpointError(f"{name} is quantised. Dequantise it first.")
+        return name
+
+    def stored(self, name):
+        return next(self.tensors[other] for other in (name, *self.ties.get(name, ())) if other in self.tensors)
+
+    def module(self, name):
+        loaded = self.model is not None and self.rename(name)[0]
+        return self.model.get_submodule(loaded.rpartition(".")[0]) if loaded and loaded in self.weights else None
+
+    def is_embedding(self, name):
+        return bool(EMBEDDING.fullmatch(name)) or isinstance(self.module(name), torch.nn.Embedding)
+
+    def is_transposed(self, name, settings):
+        """PEFT saves one flag for all layers, which is that of the last if it adapted both `Conv1D` and `Linear`."""
+        if (module := self.module(name)) is not None:
+            return type(module).__name__ == "Conv1D"
+        if self.config.get("model_type") in CONV1D_MODELS:
+            return bool(CONV1D.fullmatch(name.removesuffix(".weight")))
+        return settings.fan_in_fan_out
+
+    def sections(self):
+        """The config, and that of the text model if it has its own."""
+        return [self.config, *filter(None, [self.config.get("text_config")])]
+
+    def may_be_tied(self, key):
+        """An encoder and a decoder share their embedding, whatever the config says of the head."""
+        if key != "lm_head.weight" and any(name.split(".")[-2:] == ["shared", "weight"] for name in self.tensors):
+            return True
+        return self.config.get("tie_word_embeddings", True) or self.sections()[-1].get("tie_word_embeddings")
+
+    def untie(self, group):
+        if len(self.ties) > 2:  # One flag governs all the ties, and in T5 the scale of the logits too.
+            raise rt.CheckpointError(f"The adapter makes {' and '.join(group)} differ. Untie the base model first.")
+        for section in self.sections():
+            section["tie_word_embeddings"] = False
+        self.tensors, self.ties = {**self.tensors, **{name: self.stored(name) for name in group}}, {}
+
+    def resize_vocabulary(self, size):
+        """Gives the new shapes of the tensors that must follow."""
+        for section in self.sections():
+            if "vocab_size" in section or section is self.sections()[-1]:
+                section["vocab_size"] = size
+        if self.model is None:
+            names = [name for name in self.tensors if EMBEDDING.fullmatch(re.sub(r"\.bias$", ".weight", name))]
+            return {name: (size, *self.tensors[name].shape[1:]) for name in names}
+        weights = empty_model(self.config).state_dict()
+        changed = [name for name in weights if weights[name].shape != self.weights[name].shape]
+        return {self.names.get(name): weights[name].shape for name in changed}
+
+
+def empty_model(config):
+    """The model with no weights, if transformers is installed and has it."""
+    try:
+        import transformers
+    except ModuleNotFoundError:
+        return None
+    kind = getattr(transformers, (config.get("architectures") or [""])[0], None)
+    if kind is None or config.get("model_type") != kind.config_class.model_type or "auto_map" in config:
+        return None
+    with torch.device("meta"):
+        return kind(kind.config_class.from_dict(copy.deepcopy(config), attn_implementation="eager"))
+
+
+def take_tokenizer(directory, files):
+    """The adapter's tokenizer and chat template replace the base's, whose files could otherwise outrank them."""
+
+    def is_tokenizer(name):
+        return name in TOKENIZER_FILES or VOCABULARY_FILE.fullmatch(name)
+
+    own = [path for path in directory.iterdir() if is_tokenizer(path.name) or path.name in TEMPLATE_FILES]
+    own = {path.name: path.read_bytes() for path in own}
+    stale = list(filter(is_tokenizer, files)) if any(map(VOCABULARY_FILE.fullmatch, own)) else []
+    try:
+        options = msgspec.convert(json.loads(own.get("tokenizer_config.json", b"{}")), dict)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise rt.CheckpointError(f"{directory / 'tokenizer_config.json'} is malformed: {error}.") from None
+    if named := sorted(directory.glob("additional_chat_templates/*.jinja")):  # Only files can be handed over.
+        templates = {"default": own.pop("chat_template.jinja", None)} | {path.stem: path.read_bytes() for path in named}
+        options["chat_template"] = [{"name": key, "template": text.decode()} for key, text in templates.items() if text]
+        own["tokenizer_config.json"] = json.dumps(options, indent=2).encode()
+    if options.get("chat_template") or own.keys() & TEMPLATE_FILES:
+        stale += files.keys() & TEMPLATE_FILES
+        if isinstance(options.get("chat_template"), str) and files.keys() & TEMPLATE_FILES:
+            own.setdefault("chat_template.jinja", options["chat_template"].encode())  # Processors look only there.
+    for name in stale:
+        del files[name]
+    files.update(own)
