@@ -38,7 +38,7 @@ def source_in(destination: Destination, values: Iterable[Value]) -> Checkpoint:
     if 2 * own.total() <= sizes.total():
         return Checkpoint()
     [(largest, _)] = own.most_common(1)
-    if getattr(largest, "opened_alone", False) and len({file.name for file in own}) == 1:
+    if largest.opened_alone and len({file.name for file in own}) == 1:
         return destination.read(within(largest.name))
     return destination.holding(within(largest.name))
 

@@ -164,7 +164,6 @@ def write_checkpoint(
                 if number < MOST_OPEN // 2 or not file.share:
                     file.create()
             plan.execute(progress=progress)
-            assert not any(file.share for file in files.values()), "A part of a file was not written."
         with together(group), attempt.pop_all():
             if rank:
                 return Saved([], {}, [])

@@ -14,6 +14,7 @@ from regiontensor.plan.threads import Team
 from regiontensor.plan.windows import DeviceRange
 from regiontensor.plan.worker import Job, Worker
 from regiontensor.regions.deferred import Call
+from regiontensor.storage.rate_limits import interrupt_waits
 from regiontensor.storage.system import core_count, reuse_temporaries
 
 _WORTH_THREADS = 2 << 20
@@ -36,7 +37,9 @@ class Pool:
     def __enter__(self) -> "Pool":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type is KeyboardInterrupt:
+            interrupt_waits()
         for team in *self._helpers, self._computers:
             team.close()
 
@@ -87,6 +90,9 @@ class Pool:
             for helper, worker in zip(self._helpers, self._workers[1:threads]):
                 others.append(helper.submit(partial(work, worker)))
             work(self._workers[0])
+        except KeyboardInterrupt:
+            interrupt_waits()
+            raise
         finally:
             stopped = True
             for other in others:

@@ -57,6 +57,9 @@ class File(ABC):
     copied: bool = False
     """Whether it had to be copied as it was opened, so that reads do not notice a later change."""
 
+    opened_alone: bool = False
+    """Whether the user gave its own path, and so may know nothing of the files beside it."""
+
     @abstractmethod
     def open(self) -> AbstractContextManager[Reader]:
         """Cheap enough to call for every few megabytes.

@@ -42,4 +42,5 @@ def locate(path: str | os.PathLike[str], guesses: Collection[str]) -> tuple[Dire
     if _HUB_NAME.fullmatch(path) and not os.path.exists(os.path.dirname(path)):
         raise CheckpointError(f"{path} does not exist. Check the path. For a model on the Hub, write hf://{path}.")
     file = LocalFile(path)
+    file.opened_alone = True
     return LocalDirectory(os.path.dirname(file.name)), file
