@@ -148,7 +148,7 @@ OLD_CHECKPOINTS = {
     "sharded": lambda directory: rt.save_checkpoint(weights(), directory, max_shard_size=48),
     "two shards": lambda directory: rt.save_checkpoint(weights(), directory, max_shard_size=96),
     "other shard names": lambda directory: write_indexed(directory, INDEX, "part{}.safetensors", save_file),
-    "other index": lambda directory: write_indexed(directory, "x.bin.index.json", "{}.bin", torch.save),
+    "other index": lambda directory: write_indexed(directory, "x.safetensors.index.json", "{}.safetensors", save_file),
     "bin": lambda directory: torch.save(weights(), directory / "pytorch_model.bin"),
     "sharded bin": lambda directory: write_indexed(
         directory, "pytorch_model.bin.index.json", "pytorch_model-0000{}-of-00003.bin", torch.save
@@ -164,8 +164,7 @@ UNRELATED = dict.fromkeys(["config.json", "training_args.bin", "model.fp16.safet
 def test_a_checkpoint_is_replaced_only_on_request_even_by_its_own_conversion(tmp_path, old, max_shard_size, names):
     OLD_CHECKPOINTS[old](tmp_path)
     tensors = {name: tensor + 1 for name, tensor in rt.open_checkpoint(tmp_path).items()}
-    unrelated = {name: data for name, data in UNRELATED.items() if old != "other index" or "fp16" not in name}
-    for name, data in unrelated.items():
+    for name, data in UNRELATED.items():
         (tmp_path / name).write_bytes(data)
     before = contents(tmp_path)
     with pytest.raises(rt.CheckpointError, match=r"already holds a checkpoint.*overwrite=True"):
@@ -174,7 +173,7 @@ def test_a_checkpoint_is_replaced_only_on_request_even_by_its_own_conversion(tmp
 
     rt.save_checkpoint(tensors, tmp_path, max_shard_size=max_shard_size, overwrite=True)
     assert saved(tmp_path) == bits(weights(1))
-    assert {name: data for name, data in contents(tmp_path).items() if name not in names} == unrelated
+    assert {name: data for name, data in contents(tmp_path).items() if name not in names} == UNRELATED
 
 
 def test_stale_shards_and_a_damaged_index_go_and_other_weights_stay(tmp_path):
@@ -395,6 +394,12 @@ def test_metadata_is_saved_in_each_shard_and_kept_in_place(tmp_path):
     assert rt.open_checkpoint(tmp_path).metadata == {"format": "mlx"}
     rt.save_checkpoint(weights(), tmp_path, overwrite=True)  # other weights, of which it may not be true
     assert rt.open_checkpoint(tmp_path).metadata == {"format": "pt"}
+    rt.save_checkpoint(weights(), tmp_path, overwrite=True, metadata={"alpha": "4"})
+    rt.save_checkpoint(rt.load(rt.open_checkpoint(tmp_path)), tmp_path, overwrite=True)
+    rt.save_checkpoint(rt.open_checkpoint(tmp_path), tmp_path / "copy")
+    mine, other = rt.open_checkpoint(tmp_path), rt.open_checkpoint(tmp_path / "copy")
+    rt.save_checkpoint({name: mine[name] + other[name] for name in mine}, tmp_path, overwrite=True)
+    assert other.metadata == rt.open_checkpoint(tmp_path).metadata == {"alpha": "4", "format": "pt"}
     with pytest.raises(rt.CheckpointError, match="metadata 'rank'"):
         rt.save_checkpoint(weights(), tmp_path, overwrite=True, metadata={"rank": 4})
 
@@ -476,3 +481,23 @@ def test_more_unfinished_files_than_descriptors(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert saved(tmp_path / "out") == bits(convert(weights()))
+
+
+def test_a_part_of_a_file_is_saved_beside_it(tmp_path):
+    save_file(weights(), source := tmp_path / "pipeline.safetensors")
+    rt.save_checkpoint({"a": rt.open_checkpoint(source)["a"]}, tmp_path, overwrite=True)
+    assert bits(load_file(source)) == bits(weights())
+    assert saved(tmp_path) == bits({"a": weights()["a"]})
+
+
+def test_real_tensors_do_not_destroy_the_other_values_of_their_model(tmp_path):
+    torch.save(weights() | {"step": 7}, tmp_path / "pytorch_model.bin")
+    rt.save_checkpoint(weights(1), tmp_path, overwrite=True)
+    assert saved(tmp_path) == bits(weights(1))
+    assert torch.load(tmp_path / "pytorch_model.bin")["step"] == 7
+
+
+def test_a_converted_adapter_is_named_as_one(tmp_path):
+    save_file(weights(), tmp_path / "adapter_model.safetensors")
+    rt.save_checkpoint(convert(rt.open_checkpoint(tmp_path)), tmp_path / "out")
+    assert os.listdir(tmp_path / "out") == ["adapter_model.safetensors"]

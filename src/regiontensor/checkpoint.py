@@ -1,5 +1,6 @@
 """Open a checkpoint as symbolic tensors, and load tensors into new memory."""
 
+import copy
 import os
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -24,6 +25,10 @@ class OpenedCheckpoint(dict[str, RegionTensor]):
     metadata: dict[str, str]
     """The strings in the headers of its safetensors files."""
 
+    _objects: list[str]
+    _metadata: dict[str, object]
+    """The versions of modules, where `load_state_dict` looks for them."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         # As a state dict is pickled, so that `torch.load` takes it without knowing this class.
         return OrderedDict, (), vars(self), None, iter(self.items())
@@ -38,6 +43,9 @@ def open_checkpoint(path: str | os.PathLike[str]) -> OpenedCheckpoint:
 def symbolic_tensors(checkpoint: Checkpoint) -> OpenedCheckpoint:
     tensors = OpenedCheckpoint()
     tensors.metadata = dict(checkpoint.metadata)
+    tensors._objects = checkpoint.objects
+    if checkpoint.versions:
+        tensors._metadata = checkpoint.versions
     shared: dict[Source, Storage] = {}
     for name, source in checkpoint.items():
         if source.views is None:
@@ -79,7 +87,11 @@ def load(
         threads: How many threads read. By default one for each core, or more while reads wait for a disk or network.
         buffer_size: The budget for staging buffers, in bytes.
     """
-    return Plan(fresh_outputs(tensors, device), threads=threads, buffer_size=buffer_size).execute(progress=progress)
+    loaded = Plan(fresh_outputs(tensors, device), threads=threads, buffer_size=buffer_size).execute(progress=progress)
+    if isinstance(tensors, OpenedCheckpoint):  # a later save or load needs what it knows
+        loaded = OpenedCheckpoint(loaded)  # type: ignore[arg-type, assignment]
+        vars(loaded).update(copy.deepcopy(vars(tensors)))
+    return loaded
 
 
 def fresh_outputs(tensors: Mapping[str, torch.Tensor], device: torch.device | str | int = "cpu") -> list[Output]:

@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from regiontensor.checkpoint import OpenedCheckpoint
 from regiontensor.collective import from_first, place_in, together
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.contents import Checkpoint
-from regiontensor.formats.names import DEFAULT_NAME, BaseName
+from regiontensor.formats.names import BaseName
 from regiontensor.formats.replacing import Destination, ExtraFiles, check_extra_files
 from regiontensor.formats.writing import Description, Shard, index_of, lay_out, parse_size
 from regiontensor.keys import check_dict
-from regiontensor.naming import name_after, name_in, reads_from, source_in, with_named_weights
+from regiontensor.naming import choose_name, config_of, reads_from, source_in, with_named_weights
 from regiontensor.pauses import without_collection
 from regiontensor.plan.destinations import FileRange
 from regiontensor.plan.plan import Plan
@@ -54,7 +55,8 @@ def save_checkpoint(
     Args:
         max_shard_size: Bytes of data in a file, as a number or as text like "5GB", which is the default. A larger
             tensor gets its own file.
-        metadata: Strings for the header of each file. By default, a save in place keeps those that were there.
+        metadata: Strings for the header of each file. By default those of `tensors`, if `open_checkpoint` gave that
+            dict, or those of the checkpoint that is converted in place.
         overwrite: Replace the checkpoint in `directory`, which may be the one that `tensors` come from.
         sync: Return only when the files would survive a power cut. A save that replaces files always does.
         group: A process group whose ranks share a file system and all make this call with the same tensors. Each
@@ -92,6 +94,7 @@ def write_checkpoint(
     extra_files: ExtraFiles | None = None,
     base: BaseName | None = None,
     source: Checkpoint | None = None,
+    in_place: bool = False,
     max_shard_size: int | str | None = None,
     metadata: Mapping[str, str] | None = None,
     overwrite: bool = False,
@@ -105,8 +108,8 @@ def write_checkpoint(
     Rank 0 alone names and commits the files, so only its arguments count for that, and only its result is complete.
 
     Args:
-        base: The name of the files. By default, that of the checkpoint which they replace.
-        source: The checkpoint that is converted in place. By default, the tensors tell whether there is one.
+        base: The name of the files. By default, that of the checkpoint which they convert or replace.
+        source: The checkpoint that is converted, `in_place` or not. By default, the tensors tell.
         options: For the plan.
     """
     rank, rank_count = place_in(group)
@@ -123,19 +126,21 @@ def write_checkpoint(
         with together(group), without_collection():
             if rank == 0:
                 was_replaced = attempt.enter_context(staging.begin())
-                occupied = bool(destination.entries())
-                if source is None:
-                    source = source_in(destination, values.values()) if occupied else Checkpoint()
-                if was_replaced and (source.files or reads_from(destination, values.values())):
+                if not source:
+                    source = source_in(destination, values) if destination.entries() else Checkpoint()
+                    in_place = bool(source)
+                if was_replaced and (in_place or reads_from(destination, values.values())):
                     raise converted_already(path)
-                if base is None and occupied:
-                    base = name_after(source, any_name=True) if source.files else name_in(destination, values)
-                base = base or DEFAULT_NAME
-                shards = lay_out(own, shard_size, base, source.metadata if metadata is None else metadata)
+                config = config_of(destination, extra_files or {})
+                base = base or choose_name(values, source, in_place, destination, config)
+                source = source if in_place else Checkpoint()
+                if metadata is None:
+                    metadata = tensors.metadata if isinstance(tensors, OpenedCheckpoint) else source.metadata
+                shards = lay_out(own, shard_size, base, metadata)
                 names = [shard.name for shard in shards]
                 weights, extras = with_named_weights(base, names, destination, extra_files or {}, source)
                 check_extra_files(extras, weights)
-                replacement = partial(destination.replacement, base, weights, extras, source, overwrite)
+                replacement = partial(destination.replacement, base, weights, extras, source, values, overwrite)
                 if (replacing := any(replacement())) and not values:
                     raise CheckpointError(f"There are no tensors to save, so the checkpoint in {path} is kept.")
                 sync = sync or replacing  # or a power cut could take the old files and leave no new ones

@@ -28,11 +28,18 @@ def test_a_tensor_that_the_index_leaves_out(run, model, destination):
 
 
 def test_further_weights_are_copied_and_copies_of_the_model_are_named(run, model):
-    further = ["model-00001-of-00001.safetensors", "mtp.safetensors", "value_head.pt", "voices.bin"]
+    further = [
+        "model-00001-of-00001.safetensors",
+        "model.head.safetensors",
+        "mtp.safetensors",
+        "value_head.pt",
+        "voices.bin",
+    ]
     copies = ["consolidated.safetensors", "last.ckpt", "model.fp16.safetensors", "model.onnx", "optimizer.pt"]
     save_file({"other": numbered(1)}, f"in/{further[0]}")
     save_file(DRAFT | {"layers.0.q": model["layers.0.q"]}, "in/mtp.safetensors")
     torch.save(DRAFT, "in/value_head.pt")
+    save_file(DRAFT, "in/model.head.safetensors")
     Path("in/voices.bin").write_bytes(b"no tensors")
     save_file({f"renamed.{number}": tensor for number, tensor in enumerate(model.values())}, f"in/{copies[0]}")
     torch.save({"state_dict": model, "step": 1}, "in/last.ckpt")
@@ -57,6 +64,7 @@ def test_one_file_of_a_directory_in_place(run, model):
         run(f"convert in/{name} in --overwrite").assert_error("would lose")
     assert run("convert in/mtp.safetensors in --overwrite --dtype float64").status == 0
     assert_holds("in", model)
+    assert json.loads(Path("in/config.json").read_text())["torch_dtype"] == "float32"
     assert_holds("in/mtp.safetensors", {"draft.proj": DRAFT["draft.proj"].double()})
 
 
@@ -120,14 +128,65 @@ def test_names_follow_the_source(run, source, name, expected):
     assert os.listdir("out") == [expected]
 
 
-def test_old_weights_never_outrank_the_new(run):
+def test_an_adapter_does_not_replace_a_model(run, model):
     save_file(DRAFT, "adapter_model.safetensors")
-    rt.save_checkpoint({"old": numbered(1)}, "out")
-    torch.save({"older": numbered(1)}, "out/pytorch_model.bin")
-    run("convert adapter_model.safetensors out --overwrite").assert_error("opened through pytorch_model.bin")
-    os.remove("out/pytorch_model.bin")
-    assert run("convert adapter_model.safetensors out --overwrite").status == 0
-    assert_holds("out", DRAFT)
+    run("convert adapter_model.safetensors in --overwrite").assert_error("opened through model.safetensors.index.json")
+    assert_holds("in", model)
+
+
+@pytest.mark.parametrize("name", ["consolidated.safetensors", "adapter_model.safetensors"])
+def test_another_model_does_not_take_the_name_of_its_source(run, model, name):
+    Path("own").mkdir()
+    save_file(DRAFT, f"own/{name}")
+    function = """
+import regiontensor as rt
+def convert(t): return {n: x + t["draft.proj"][0, 0].long() for n, x in rt.open_checkpoint("in").items()}
+"""
+    assert run("convert own own --overwrite", function).status == 0
+    assert_same(load_file("own/model.safetensors"), model)
+    assert_same(load_file(f"own/{name}"), DRAFT)
+
+
+def test_a_variant_that_names_the_dtype_goes_with_it(run):
+    Path("in").mkdir()
+    save_file({"w": torch.ones(2).half()}, "in/model.fp16.safetensors")
+    assert run("convert in out --dtype float32").status == 0
+    assert os.listdir("out") == ["model.safetensors"]
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "epoch3.pt"])
+def test_a_rerun_does_not_convert_twice_when_the_source_stays(run, monkeypatch, name):
+    Path("in").mkdir()
+    torch.save(DRAFT | {"step": 1}, f"in/{name}")
+    function, rename = "def convert(t): return {n: 2 * x for n, x in t.items()}", os.rename
+
+    def interrupted(origin, destination):
+        rename(origin, destination)
+        if Path(destination).name == "model.safetensors":
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "rename", interrupted)
+        assert run("convert in in --overwrite", function).status == 130
+    run("convert in in --overwrite", function).assert_error("a second time")
+    assert sorted(os.listdir("in")) == sorted([name, "model.safetensors"])
+    assert_holds("in", {"draft.proj": 2 * DRAFT["draft.proj"]})
+
+
+@pytest.mark.parametrize(
+    "others, function",
+    [
+        ({"a.qweight": torch.ones(8, 8).int()}, "t['a.qweight'] = t.pop('a.qweight').half(); return t"),
+        ({"w": torch.ones(8, 8).half(), "state": torch.ones(99)}, "del t['state']; return t"),
+        ({"w": torch.ones(8, 8).half(), "optimizer.w": torch.ones(99)}, "return t"),
+        ({"w": torch.ones(8, 8).half()}, "t['bias'] = t.pop('gate').materialize(); return t"),
+    ],
+)
+def test_the_bulk_is_that_of_the_model(run, others, function):
+    rt.save_checkpoint(others | {"gate": (bias := 7 + torch.arange(4) / 1000)}, "in")
+    assert run("convert in out --dtype bfloat16", f"def convert(t): {function}").status == 0
+    saved = load_file("out/model.safetensors")
+    assert torch.equal(saved.get("gate", saved.get("bias")), bias)
 
 
 @pytest.mark.parametrize("destination", ["out", "in --overwrite"])
@@ -205,6 +264,7 @@ def test_what_is_stored_wider_than_the_bulk_keeps_its_dtype(run, function, dtype
 @pytest.mark.parametrize("left, is_plain", [({}, True), ({"b.w4": torch.uint8, "b.scales": torch.float32}, False)])
 def test_dequantising_leaves_no_word_of_quantisation(run, left, is_plain):
     dtypes = {"a.weight": torch.uint32, "a.scales": torch.float32, "position_ids": torch.int32, "mask": torch.uint8}
+    dtypes["logit_scale"] = torch.float32
     rt.save_checkpoint({name: torch.ones(2, 2).to(dtype) for name, dtype in (dtypes | left).items()}, "in")
     settings, codec = {"bits": 4, "group_size": 64}, {"codec": {"quantization": {"levels": 8}}}
     config = {"quantization": settings, "quantization_config": settings, "text_config": {"quantization": settings}}

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from stored import entry, write_raw
 
-from regiontensor.cli import diff
+from regiontensor.cli import pieces
 from regiontensor.cli.tables import fold
 
 NAN, INFINITY = float("nan"), float("inf")
@@ -97,8 +97,8 @@ def convert(t):
 
 
 def test_diff_across_formats(run, model, monkeypatch):
-    monkeypatch.setattr(diff, "_BATCH", 13)
-    monkeypatch.setattr(diff, "_TILE", 5)
+    monkeypatch.setattr(pieces, "_BATCH", 13)
+    monkeypatch.setattr(pieces, "_TILE", 5)
     torch.save({name: tensor.t().contiguous().t() for name, tensor in model.items()}, "same.pt")
     assert run("diff in same.pt") == (0, "Identical: 7 tensors, 776 B\n", "")
 

@@ -340,3 +340,18 @@ def test_a_fault_of_ours_is_not_blamed_on_the_file(tmp_path, monkeypatch, save, 
     monkeypatch.setattr(os, "preadv", failing)
     with pytest.raises(fault, match="ours"):
         rt.open_checkpoint(tmp_path)
+
+
+def test_an_index_that_leaves_out_shard_zero(tmp_path):
+    tensors = write_shards(tmp_path, *SHARDS)
+    save_file({"first": numbered(1)}, tmp_path / "model-00000-of-00002.safetensors")
+    assert_holds(tmp_path, tensors | {"first": numbered(1)})
+
+
+@pytest.mark.parametrize("name", ["model.pt", "pytorch_model-00001-of-00001.bin", "weights/w.safetensors"])
+def test_the_model_does_not_lose_to_a_head_in_a_better_format(tmp_path, name):
+    (tmp_path / "weights").mkdir()
+    save_file(SHARDS[0], tmp_path / name)
+    save_file(SHARDS[1], tmp_path / "value_head.safetensors")
+    (tmp_path / "config.json").write_text('{"transformers_weights": "weights/w.safetensors"}')
+    assert_holds(tmp_path, SHARDS[0])

@@ -257,3 +257,11 @@ def test_the_other_values_are_named(save):
     state = {"model": {"w": numbered(1)}, "step": 3, "nothing": None, "module": torch.nn.Linear(1, 1)}
     state["optimizer"] = {"state": {0: {"mean": numbered(1)}}, "groups": [{"lr": 0.1}]}
     assert sorted(read_checkpoint(save(state)).objects) == ["module", "optimizer.groups", "step"]
+
+
+def test_a_state_dict_keeps_its_versions_and_the_tensors_in_its_attributes(save):
+    state = torch.nn.Sequential(torch.nn.BatchNorm1d(1)).state_dict()
+    state.average = numbered(2)
+    assert_holds(path := save(state), {**state, "average": numbered(2)})
+    assert rt.open_checkpoint(path)._metadata == state._metadata
+    assert rt.open_checkpoint(save({"model": state}))._metadata == {"model": {"version": 1}, "model.0": {"version": 2}}

@@ -53,7 +53,7 @@ def test_a_peft_adapter(tmp_path, in_place, safe):
     assert_same(peft.get_peft_model_state_dict(loaded), doubled(peft.get_peft_model_state_dict(model)))
 
 
-@pytest.mark.parametrize("variant", [None, "fp16"])
+@pytest.mark.parametrize("variant", [None, "fp16", "8bit-EMA"])
 @pytest.mark.parametrize(
     "safe, old_size, new_size",
     [(True, "1GB", "1GB"), (True, "20KB", "1GB"), (True, "1GB", "20KB"), (False, "20KB", "9KB")],

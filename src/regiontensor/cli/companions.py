@@ -3,7 +3,6 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +14,8 @@ from regiontensor.formats.checkpoint import neighbourhood, read_from
 from regiontensor.formats.contents import Checkpoint
 from regiontensor.formats.discovery import CONFIG, TRAINING_STATE, is_weights
 from regiontensor.formats.names import BaseName, parse_name
+from regiontensor.formats.replacing import Destination
+from regiontensor.regions.sources import Source
 from regiontensor.storage.directory import Directory, LocalDirectory
 from regiontensor.storage.file import File
 from regiontensor.units import size_text
@@ -55,8 +56,13 @@ def carry(
     around: Surroundings, destination: Path, conversion: Conversion, in_place: bool, overwrite: bool
 ) -> tuple[dict[str, bytes | File | None], dict[str, list[str]]]:
     """The files to commit with the weights, and the names under each heading of the summary."""
-    stale = QUANTISATION_FILES if conversion.was_quantised and conversion.is_plain else ()
+    stale: tuple[str, ...] = QUANTISATION_FILES if conversion.was_quantised and conversion.is_plain else ()
     changed = dict(conversion.changed_files)
+    if in_place and conversion.source:
+        main = Destination(str(destination)).read().files
+        if main and conversion.source.files[0] not in main:  # the config describes the model, and this lies beside it
+            stale = ()
+            changed.pop(CONFIG, None)
     for name in stale:
         if (destination / name).exists() and name not in changed:
             raise UsageError(f"{destination / name} would call the new weights quantised. Move it away first.")
@@ -102,27 +108,32 @@ def _further_weights(directory: Directory, names: list[str], source: Checkpoint)
     for (base, suffix), files in groups.items():
         if base.stem.partition(".")[0] == _UNDER_OTHER_NAMES:
             continue
-        held = {tensor for name in files for tensor in _names_in(directory, name)}
+        held = {tensor: each for name in files for tensor, each in _tensors_in(directory, name).items()}
         if base.stem == (own.base.stem if own else "model"):
-            # Under the model's own name, only numbered shards with nothing in common with it are something else.
-            numbered = suffix == "safetensors" and all((p := parse_name(name)) and p.shard_count for name in files)
-            is_further = numbered and bool(held) and held.isdisjoint(source)
+            # Under the model's own name, only a shard or variant with nothing in common with it is something else.
+            is_part = suffix == "safetensors" and (bool(base.variant) or base.single_file not in files)
+            is_further = is_part and bool(held) and held.keys().isdisjoint(source)
         else:
             is_further = not _covers(held, source)
         further += files if is_further else []
     return sorted(further)
 
 
-def _names_in(directory: Directory, name: str) -> Collection[str]:
+def _tensors_in(directory: Directory, name: str) -> Checkpoint:
     try:
         return read_from(directory, [directory.file(name)])
     except CheckpointError:  # `.bin` is the suffix of all kinds of data
-        return ()
+        return Checkpoint()
 
 
-def _covers(held: set[str], source: Checkpoint) -> bool:
+def _covers(held: dict[str, Source], source: Checkpoint) -> bool:
     """Whether most tensors of `source` are among those `held`, perhaps as a trainer's checkpoint nests them."""
-    return 2 * len({_NESTING.sub("", name) for name in held}.union(held).intersection(source)) > len(source)
+    shapes = {(key, _shape(name, each)) for name, each in held.items() for key in (name, _NESTING.sub("", name))}
+    return 2 * sum((name, _shape(name, each)) in shapes for name, each in source.items()) > len(source)
+
+
+def _shape(name: str, source: Source) -> tuple[int, ...]:
+    return tuple((source.views[name] if source.views else source).shape)
 
 
 def _config_in(destination: Path, conversion: Conversion, overwrite: bool) -> bytes | None:

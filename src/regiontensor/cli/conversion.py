@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from regiontensor.checkpoint import readable, symbolic_tensors
-from regiontensor.cli.dtypes import PLAIN, cast, main_dtype, set_dtype, wider_than_the_bulk
+from regiontensor.cli.dtypes import PLAIN, checked_cast, kinds_of, main_dtype, narrows, set_dtype, wider_than_the_bulk
 from regiontensor.cli.failures import UsageError
 from regiontensor.cli.functions import Function
 from regiontensor.cli.quantisation import are_plain, drop_quantisation, quantised, refuse_quantised
@@ -42,6 +42,9 @@ class Conversion:
     """The tensors of SRC that no result is made from."""
 
     uncast: list[str] = field(default_factory=list)
+    narrowed: dict[str, torch.Tensor] = field(default_factory=dict)
+    """The results that `--dtype` could overflow, as they were before it."""
+
     is_plain: bool = False
     """Whether no result is quantised."""
 
@@ -76,7 +79,8 @@ def trace(options: Namespace, companions: Mapping[str, File]) -> Conversion:
 
     # Now, since the functions may write to these tensors.
     stored, old_dtype = _sources(tensors), main_dtype(known := readable(tensors))
-    codes, wide = (_union(stored, names) for names in (quantised(known), wider_than_the_bulk(known)))
+    kinds, quantised_names = kinds_of(known), set(quantised(known))
+    codes = _union(stored, quantised_names)
     old_config = read_json_object(companions[CONFIG]) if CONFIG in companions else None
     wanted = any("companion_files" in function.parameters for function in functions)
     old_files = {name: bytes(file.read_bytes(0, file.size)) for name, file in companions.items() if wanted}
@@ -95,13 +99,19 @@ def trace(options: Namespace, companions: Mapping[str, File]) -> Conversion:
     conversion = Conversion(source, tensors, opened.metadata, _changes(old_files, files), was_quantised=bool(codes))
     conversion.unused = [] if opens_source else [name for name, sources in stored.items() if not sources <= used]
     conversion.is_plain = are_plain(tensors, {name for name, found in made_from.items() if not found or found & codes})
-    if config and codes and conversion.is_plain:
-        drop_quantisation(config)
+    if codes and conversion.is_plain:
+        drop_quantisation(config or {})
+        conversion.metadata = {key: text for key, text in opened.metadata.items() if "quantization" not in key}
     if options.dtype:
         refuse_quantised(tensors, config or {})
-        narrow = _union(stored, stored) - wide
+        needed = _union(made_from, tensors)
+        bulk = {name: kind for name, kind in kinds.items() if stored[name] & needed}
+        wide = _union(stored, wider_than_the_bulk(bulk, quantised_names))
+        narrow = _union(stored, bulk) - wide
         kept = [name for name, found in made_from.items() if found & wide and not found & narrow]
-        _cast(conversion, PLAIN[options.dtype], kept if source else wider_than_the_bulk(tensors))
+        # Where nothing says how a result was stored, the other results are all there is to go by.
+        kept += [name for name in wider_than_the_bulk(kinds_of(tensors)) if not made_from[name] & (wide | narrow)]
+        _cast(conversion, PLAIN[options.dtype], kept)
     if config and (dtype := main_dtype(conversion.tensors)) and (options.dtype or dtype != old_dtype):
         set_dtype(config, dtype)
     if config != old_config:
@@ -114,7 +124,11 @@ def _cast(conversion: Conversion, dtype: torch.dtype, wide: list[str]) -> None:
     conversion.uncast = [name for name in wide if name in floats and floats[name].dtype.itemsize > dtype.itemsize]
     for name in conversion.uncast:
         del floats[name]
-    conversion.tensors = conversion.tensors | {name: cast(name, tensor, dtype) for name, tensor in floats.items()}
+    conversion.narrowed = {name: tensor for name, tensor in floats.items() if narrows(tensor.dtype, dtype)}
+    conversion.tensors = conversion.tensors | {
+        name: checked_cast(tensor, dtype) if name in conversion.narrowed else tensor.to(dtype)
+        for name, tensor in floats.items()
+    }
 
 
 def adopted_config(file: File, conversion: Conversion) -> bytes | None:

@@ -11,15 +11,14 @@ import torch.distributed as dist
 
 from regiontensor.cli.companions import carry, surroundings
 from regiontensor.cli.conversion import trace
+from regiontensor.cli.dtypes import naming_overflow
 from regiontensor.cli.failures import UsageError
 from regiontensor.cli.tables import printable, total
 from regiontensor.collective import place_in, together
-from regiontensor.formats.contents import Checkpoint
 from regiontensor.formats.discovery import CONFIG
-from regiontensor.formats.names import DEFAULT_NAME
+from regiontensor.formats.names import DEFAULT_NAME, is_saved_as
 from regiontensor.formats.replacing import ExtraFiles
 from regiontensor.formats.writing import parse_size
-from regiontensor.naming import name_after
 from regiontensor.plan.plan import Progress
 from regiontensor.save import converted_already, local_path, write_checkpoint
 from regiontensor.storage.commit import recover
@@ -47,16 +46,13 @@ def run(options: Namespace) -> int:
             files: ExtraFiles = {}
             if rank == 0:
                 files, report = carry(around, destination, conversion, in_place, options.overwrite)
-        # A lone file may be called anything, and so may a model that has been given another layout.
-        keeps_any_name = in_place or (bool(around.weights) and any(map(conversion.source.get, conversion.tensors)))
-        base = name_after(conversion.source, any_name=keeps_any_name)
-        with _progress(rank, rank_count) as progress:
+        with _progress(rank, rank_count) as progress, naming_overflow(conversion.narrowed):
             saved = write_checkpoint(
                 conversion.tensors,
                 destination,
                 extra_files=files,
-                base=base,
-                source=(conversion.source or None) if in_place else Checkpoint(),
+                source=conversion.source,
+                in_place=in_place,
                 max_shard_size=shard_size,
                 metadata=conversion.metadata,
                 overwrite=options.overwrite,
@@ -67,7 +63,8 @@ def run(options: Namespace) -> int:
     if rank == 0:
         ranks = f" on {rank_count} ranks" if rank_count > 1 else ""
         seconds = time.perf_counter() - started
-        place = options.destination if base == DEFAULT_NAME else os.path.join(options.destination, saved.weights[-1])
+        start = saved.weights[-1]
+        place = options.destination if is_saved_as(start, DEFAULT_NAME) else os.path.join(options.destination, start)
         print(f"Wrote {total(conversion.tensors.values())}, to {printable(place)} in {seconds:.1f} s{ranks}")
         if saved.extra_files.get(CONFIG) != files.get(CONFIG) and CONFIG not in report["Updated"]:
             report["Updated"].append(CONFIG)

@@ -2,7 +2,6 @@
 
 import math
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,20 +9,12 @@ import torch
 
 from regiontensor.checkpoint import symbolic_tensors
 from regiontensor.cli.failures import UsageError
+from regiontensor.cli.pieces import pieces
 from regiontensor.cli.tables import dtype_name, fold, folded_list, printable, shortened, total
 from regiontensor.formats.checkpoint import read_checkpoint
 from regiontensor.formats.dtypes import NAMES
 from regiontensor.formats.writing import DEFAULT_METADATA
-from regiontensor.plan.destinations import Fresh
-from regiontensor.plan.plan import Plan
-from regiontensor.trace.values import value_of
 from regiontensor.units import counted
-
-_BATCH = 1 << 23
-"""Elements of each side that are read at once."""
-
-_TILE = 1 << 18
-"""Elements that are widened to float64 at once."""
 
 
 class Difference(NamedTuple):
@@ -44,7 +35,7 @@ def run(options: Namespace) -> int:
     comparable = [name for name in shared if first[name].shape == second[name].shape]
     tolerance = None if options.atol is None and options.rtol is None else (options.atol or 0, options.rtol or 0)
     differences = dict.fromkeys(comparable, Difference())
-    for name, left, right in _pieces(first, second, comparable):
+    for (name, left), (_, right) in zip(pieces(first, comparable), pieces(second, comparable)):
         differences[name] = differences[name].join(_compare(left, right, tolerance))
 
     findings = {
@@ -88,36 +79,6 @@ def run(options: Namespace) -> int:
 
 def _severity(difference: float) -> tuple[bool, float]:
     return math.isnan(difference), difference
-
-
-def _pieces(
-    first: Mapping[str, torch.Tensor], second: Mapping[str, torch.Tensor], names: Iterable[str]
-) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
-    """The same flat ranges of both sides. Small tensors share a plan, so that their reads overlap."""
-    for batch in _batches({name: first[name].shape.numel() for name in names}):
-        left, right = (
-            Plan(
-                [(name, value_of(side[name]).flat_range(*bounds), Fresh()) for name, bounds in batch.items()]
-            ).execute()
-            for side in (first, second)
-        )
-        for name in batch:
-            for tiles in zip(left.pop(name).split(_TILE), right.pop(name).split(_TILE)):
-                yield name, *tiles
-
-
-def _batches(sizes: Mapping[str, int]) -> Iterator[dict[str, tuple[int, int]]]:
-    batch: dict[str, tuple[int, int]] = {}
-    room = _BATCH
-    for name, size in sizes.items():
-        start = 0
-        while start < size:
-            stop = min(size, start + room)
-            batch[name], room, start = (start, stop), room - (stop - start), stop
-            if not room:
-                yield batch
-                batch, room = {}, _BATCH
-    yield batch
 
 
 def _compare(left: torch.Tensor, right: torch.Tensor, tolerance: tuple[float, float] | None) -> Difference:

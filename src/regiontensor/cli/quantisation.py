@@ -16,6 +16,7 @@ _NEVER_PACKED = (torch.bfloat16, torch.float16, torch.float32, torch.float64, to
 # As integers, these are quantised weights. Bitsandbytes can pack its own into floats, and then only its state tells.
 _WEIGHT = re.compile(r"(^|[._])(q?weight|blocks|proj|qzeros|weight_packed|W_q|[_q]data|codes|trellis|quant_state\..+)$")
 _SCALE = re.compile(r"(?P<module>.*\.|)[^.]*(scales?|scale_inv|absmax|zeros|SCB)")
+_BUFFER = re.compile(r"(^|[._])(ids|index|indices|mask|bias|steps?|tracked)$")
 _KEYS = ("quantization_config", "compression_config")
 _MLX_SETTINGS = {"bits", "group_size", "quant_algo"}
 
@@ -29,15 +30,13 @@ def are_plain(tensors: Mapping[str, torch.Tensor], from_quantised: Collection[st
     """Whether no weight is quantised, and none still waits for its scale.
 
     An integer tensor under any name is a weight if it was made `from_quantised` ones or has a scale beside it.
-    Otherwise it is a buffer, such as positions.
+    Buffers, such as positions, are not.
     """
     scaled = {match["module"] for match in map(_SCALE.fullmatch, tensors) if match}
-    return not any(
-        "weight_scale" in name
-        or _is_quantised(name, tensor.dtype)
-        or (tensor.dtype not in _NEVER_PACKED and (name in from_quantised or name[: name.rfind(".") + 1] in scaled))
-        for name, tensor in tensors.items()
-    )
+    integers = [name for name, each in tensors.items() if each.dtype not in _NEVER_PACKED and not _BUFFER.search(name)]
+    if any(name in from_quantised or name[: name.rfind(".") + 1] in scaled for name in integers):
+        return False
+    return not quantised(tensors) and not any("weight_scale" in name for name in tensors)
 
 
 def refuse_quantised(tensors: Mapping[str, torch.Tensor], config: dict[str, Any]) -> None:

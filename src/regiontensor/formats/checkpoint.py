@@ -4,12 +4,14 @@ import math
 import os
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.contents import Checkpoint
 from regiontensor.formats.discovery import (
     CONFIG,
     DCP_METADATA,
+    RANK_FILE,
     STANDARD_COMPANIONS,
     STANDARD_NAMES,
     checkpoint_names,
@@ -62,7 +64,9 @@ def read_from(directory: Directory, given: list[File] | None = None, *, allow_ab
     parts = dict(zip(files, directory.map(_read_weights, files)))
     if not given and all(SHARDING in part.metadata for part in parts.values()):
         return join_rank_files(directory.name, parts, read_config(directory, directory.entries([CONFIG])))
-    return _join_unindexed(parts)
+    joined = _join_unindexed(parts)
+    joined.is_lone_file = bool(given)
+    return joined
 
 
 def neighbourhood(path: str | os.PathLike[str]) -> tuple[Directory, dict[str, bool]]:
@@ -146,13 +150,16 @@ def _read_indexed(directory: Directory, index: File, allow_absent: bool) -> Chec
 
 def _unlisted_shards(directory: Directory, listed: set[str]) -> set[str]:
     """The shards whose numbers put them among the `listed` ones."""
-    guesses = set()
+    guesses, zeroth = set(), set()
     for name in {(parsed.base, parsed.shard_count): name for name in listed if (parsed := parse_name(name))}.values():
         if (match := _SHARD_NUMBER.fullmatch(name)) and int(match["count"]) <= len(listed) + _MOST_UNLISTED:
-            numbers = range(1, int(match["count"]) + 1)
-            guesses |= {f"{match['start']}{number:0{len(match['number'])}}{match['end']}" for number in numbers}
-    guesses -= listed
-    return guesses and guesses.intersection(directory.entries(guesses))
+            numbers = range(int(match["count"]) + 1)
+            first, *others = [f"{match['start']}{number:0{len(match['number'])}}{match['end']}" for number in numbers]
+            zeroth.add(first)  # few sets have one, so it is not worth a request of its own
+            guesses.update(others)
+    with suppress(CheckpointError):  # a bucket may let us read and not list
+        return zeroth and (guesses | zeroth).intersection(directory.entries(guesses - listed))
+    return set()
 
 
 def _are_equal(sources: Collection[Source]) -> bool:
@@ -182,7 +189,8 @@ def _join_unindexed(parts: Mapping[File, Checkpoint]) -> Checkpoint:
                 f"{other.name} and {file.name} both hold {name!r}, and no index says which is current. "
                 "Pass the path of the file that you mean."
             )
-        take_offsets(file, part)
+        if any(map(any, take_offsets(file, part).values())) or RANK_FILE.fullmatch(file.base_name):
+            joined.rank_count += 1
         joined.update(part)
         joined.adopt(file.base_name, part)
     return joined

@@ -25,8 +25,12 @@ class Checkpoint(dict[str, Source]):
         self.pickled: dict[str, Pickled] = {}
         self.objects: list[str] = []
         """The names of the stored values that are not tensors."""
+        self.versions: dict[str, object] = {}
+        """What `state_dict()` noted of each module, by its path."""
         self.files: list[str] = []
         """Their names within the directory. Readers start from the first."""
+        self.is_lone_file = False
+        """Whether it was opened by the path of a weight file, which may be called anything."""
         self.rank_count = 0
         """How many ranks wrote it, if its files do not record the whole shapes."""
 
@@ -34,6 +38,7 @@ class Checkpoint(dict[str, Source]):
         """Take all but the tensors of one of the checkpoint's files."""
         self.files.append(file)
         self.objects += part.objects
+        self.versions |= part.versions
         self.pickled.update({name: entry for name, entry in part.pickled.items() if self.get(name) is part[name]})
         for key, text in part.metadata.items():
             if self.metadata.setdefault(key, text) != text and key != "format":

@@ -7,7 +7,7 @@ from typing import Any
 
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.index import read_index
-from regiontensor.formats.names import BaseName, is_index, parse_name
+from regiontensor.formats.names import VARIANT, BaseName, is_index, parse_name
 from regiontensor.formats.validation import read_json_object
 from regiontensor.storage.commit import JOURNAL, WORKSPACE
 from regiontensor.storage.directory import Directory
@@ -39,9 +39,10 @@ _OTHER_WEIGHTS = re.compile(
 )
 
 _RANKS = BaseName("shard-*-model")
-_VARIANT = r"\.[a-z]\w*"
+_VARIANT = rf"\.(?![\w-]*-of-\d+\.){VARIANT}"
+_SHARD_VARIANT = rf"(\.{VARIANT})?"
 _NUMBER = r"-\d+-of-\d+"
-_ANY_INDEX = r"(\.\w+)?\.index(\.\w+)?\.json"
+_ANY_INDEX = r"(\.[\w-]+)?\.index(\.[\w-]+)?\.json"
 # In order of preference. Of the files in a directory, only those that match the first pattern to match any count.
 _KINDS = (
     r"model\.safetensors(\.index\.json)?",
@@ -53,10 +54,12 @@ _KINDS = (
     r"pytorch_model\.bin(\.index\.json)?",
     r"diffusion_pytorch_model\.bin(\.index\.json)?",
     rf"(diffusion_pytorch_)?model({_VARIANT}\.safetensors|\.safetensors{_ANY_INDEX})",
-    rf"(diffusion_pytorch_)?model({_VARIANT})?{_NUMBER}({_VARIANT})?\.safetensors",
+    rf"(diffusion_pytorch_)?model{_SHARD_VARIANT}{_NUMBER}{_SHARD_VARIANT}\.safetensors",
     rf"(adapter_model|pytorch_lora_weights)({_VARIANT})?\.safetensors",
     r"(adapter_model|pytorch_lora_weights)\.bin",
     rf"(diffusion_)?pytorch_model({_VARIANT}\.bin|\.bin{_ANY_INDEX})",
+    rf"(diffusion_)?pytorch_model{_SHARD_VARIANT}{_NUMBER}{_SHARD_VARIANT}\.bin",
+    r"model\.(bin|pt|pth|ckpt)",
     r".+\.safetensors",
     rf".+\.(bin|pt|pth){_ANY_INDEX}",
     r".+\.(bin|pt|pth|ckpt)",
@@ -74,12 +77,14 @@ def checkpoint_names(directory: Directory) -> list[str]:
             "Rerun the save. To get back what the directory held before, call `regiontensor.recover(directory)`: "
             "a conversion in place needs that first, and `regiontensor convert` does it by itself."
         )
+    # With the files of one checkpoint, the config has nothing to choose between.
+    if len(names) != 1 or any(entries.values()) or len({name[:2] for name in map(parse_name, entries) if name}) > 1:
+        with suppress(CheckpointError):  # a name may be left over from an earlier save
+            if isinstance(named := read_config(directory, entries).get(NAMED_WEIGHTS), str):
+                directory.listed_file(named, directory.file(CONFIG))
+                names = [named]
     if not names:
         raise _no_checkpoint(directory, entries)
-    # With the files of one checkpoint, the config has nothing to choose between.
-    if len(names) > 1 or len({parsed[:2] for parsed in map(parse_name, entries) if parsed}) > 1:
-        if (named := read_config(directory, entries).get(NAMED_WEIGHTS)) in list(entries):
-            names = [named]
     if len(names) > 1 and any(map(is_index, names)):
         return [_choose(directory, names)]
     _check_numbering(directory, names)

@@ -7,15 +7,16 @@ _SHARDED_STEMS = ("model", "diffusion_pytorch_model")
 SINGLE_FILE_STEMS = ("adapter_model", "pytorch_lora_weights", "pytorch_custom_diffusion_weights", "learned_embeds")
 """Peft and diffusers look for these as one file, and read no index."""
 
+VARIANT = r"(?!safetensors\b|\d+\b)[\w-]+"
 _LIBRARY_VARIANT = re.compile(
-    rf"(?P<stem>pytorch_model|{'|'.join(_SHARDED_STEMS + SINGLE_FILE_STEMS)})\.(?P<variant>(?!safetensors$)[a-z]\w*)"
+    rf"(?P<stem>pytorch_model|{'|'.join(_SHARDED_STEMS + SINGLE_FILE_STEMS)})\.(?P<variant>{VARIANT})"
 )
 _KNOWN_VARIANT = re.compile(r"(?P<stem>.+)\.(?P<variant>fp8|fp16|bf16|fp32|ema|non_ema)")
 _SUFFIX = r"\.(?P<suffix>safetensors|bin|pt|pth|ckpt)"
 # Writers put a variant before or after a shard's number, and on either side of `index`.
 _FORMS = (
-    re.compile(rf"(?P<stem>.+){_SUFFIX}(?P<early>\.\w+)?(?P<index>\.index)(?P<late>\.\w+)?\.json"),
-    re.compile(rf"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d+)(?P<late>\.\w+)?{_SUFFIX}"),
+    re.compile(rf"(?P<stem>.+){_SUFFIX}(?P<early>\.[\w-]+)?(?P<index>\.index)(?P<late>\.[\w-]+)?\.json"),
+    re.compile(rf"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d+)(?P<late>\.[\w-]+)?{_SUFFIX}"),
     re.compile(rf"(?P<stem>.+){_SUFFIX}"),
 )
 

@@ -73,7 +73,8 @@ def join_rank_files(place: str, parts: Mapping[File, Checkpoint], config: Mappin
         joined.adopt(file.base_name, part)
     ranks = {rank for rank, _ in written}
     joined.rank_count = len(ranks)
-    vocabulary = config.get("vocab_size")
+    text = config.get("text_config")
+    vocabulary = (text if isinstance(text, dict) else config).get("vocab_size")
     for name, found in pieces.items():
         # The ranks of a mesh are a multiple of the pieces that it cuts a tensor into.
         following = found[-1].rank + 1, found[-1].number

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.checkpoint import read_from
 from regiontensor.formats.contents import Checkpoint
-from regiontensor.formats.discovery import DCP_METADATA, RANK_FILE, candidates, checkpoint_names, is_weights
+from regiontensor.formats.discovery import CONFIG, DCP_METADATA, RANK_FILE, candidates, checkpoint_names, is_weights
 from regiontensor.formats.index import read_index
 from regiontensor.formats.names import DEFAULT_NAME, BaseName, is_index, is_saved_as, parse_name
 from regiontensor.storage.commit import WORKSPACE, is_file_name
@@ -53,7 +53,13 @@ class Destination(LocalDirectory):
         return next((found for found in map(self.read, starts) if file in found.files), Checkpoint())
 
     def replacement(
-        self, base: BaseName, weights: Sequence[str], extra_files: ExtraFiles, source: Checkpoint, overwrite: bool
+        self,
+        base: BaseName,
+        weights: Sequence[str],
+        extra_files: ExtraFiles,
+        source: Checkpoint,
+        tensor_names: Collection[str],
+        overwrite: bool,
     ) -> Replacement:
         """Raises unless `overwrite` allows the save to change what the directory holds.
 
@@ -66,12 +72,12 @@ class Destination(LocalDirectory):
         if not overwrite and (held := candidates(entries) or sorted(old)):
             raise CheckpointError(f"{self.name} already holds a checkpoint ({held[0]}). {_WAY_OUT}")
         replaced = self._superseded(source.files or self._current(), base, entries)
-        if source.files:
-            # Safetensors cannot hold a step count or a training configuration, so the files that have them stay.
-            old |= set() if source.objects else replaced
-            old -= self._irreplaceable(old.difference(source.files), source, weights)
-        else:
+        # Safetensors cannot hold a step count or a training configuration, so the files of this model that do stay.
+        converted = source or (self.read() if replaced - old else Checkpoint())
+        if not converted.objects or not (source or any(name in converted for name in tensor_names)):
             old |= replaced
+        if source:
+            old -= self._irreplaceable(old.difference(source.files), source, tensor_names, weights)
         old |= self._in_the_way(extra_files, overwrite)
         for name in old:
             if entries.get(name) and not os.path.islink(path := os.path.join(self.name, name)):
@@ -84,7 +90,8 @@ class Destination(LocalDirectory):
                 "Move it away, or choose another directory."
             )
         # Moved out with the last choice of a reader first, none uncovers another.
-        hidden = [name for name in staying if is_saved_as(name, base, "bin") or name in replaced]
+        fallbacks = {*replaced, *source.files, *(candidates(staying) if CONFIG in extra_files else ())}
+        hidden = [name for name in staying if is_saved_as(name, base, "bin") or name in fallbacks]
         return Replacement(sorted(filter(_is_start, hidden), key=_preference), sorted(old, key=_preference))
 
     def _current(self) -> list[str]:
@@ -97,9 +104,11 @@ class Destination(LocalDirectory):
         """The files of `checkpoint`, unless it only happens to lie here: one such as `epoch3.pt` may be anything."""
         if not checkpoint:
             return set()
+        parsed = parse_name(checkpoint[0])
+        if base not in _MODELS and not (parsed and parsed.base == base):
+            return set()  # an adapter or a variant does not take the place of a model
         if _DISTRIBUTED.fullmatch(checkpoint[0]):
             return set(filter(_DISTRIBUTED.fullmatch, entries))
-        parsed = parse_name(checkpoint[0])
         if parsed and parsed.base in (base, *_MODELS) and parsed.suffix in ("safetensors", "bin"):
             return self._with_shards({name for name in entries if is_saved_as(name, *parsed[:2])}, entries)
         return self._with_shards(set(filter(is_index, checkpoint)), entries)
@@ -111,11 +120,13 @@ class Destination(LocalDirectory):
                 names |= set(filter(parse_name, shards.intersection(entries)))
         return names
 
-    def _irreplaceable(self, others: set[str], source: Checkpoint, weights: Sequence[str]) -> set[str]:
-        """Those of `others` that hold a tensor which `source` lacks. Raises if one cannot stay."""
+    def _irreplaceable(
+        self, others: set[str], source: Checkpoint, saved: Collection[str], weights: Sequence[str]
+    ) -> set[str]:
+        """Those of `others` that hold a tensor neither in `source` nor `saved`. Raises if one cannot stay."""
         kept = set()
         for name in sorted(others, key=_preference):
-            if lost := [tensor for tensor in self.read(name) if tensor not in source]:
+            if lost := [tensor for tensor in self.read(name) if tensor not in source and tensor not in saved]:
                 if name in weights or _is_start(name):
                     raise CheckpointError(
                         f"Saving in place would lose {lost[0]!r}, which {name} has and {source.files[0]} does not. "

@@ -22,6 +22,7 @@ OBJECT_LIMIT = 2_000_000
 
 _REBUILD = ("torch._utils._rebuild_", "torch._tensor._rebuild_")
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+_VERSIONS = "_metadata"
 _CONTAINERS = (StandIn, dict, list, tuple)
 
 
@@ -33,7 +34,7 @@ class View(NamedTuple):
 def read_torch_save(file: File, zipped: bool) -> Checkpoint:
     with file.open() as reader, parsing(file, "what torch.save wrote", untyped=True):
         archive = read_zip(file, reader, 0, file.size) if zipped else read_legacy(file, reader)
-        tensors, objects = _named_values(file, archive.root)
+        tensors, objects, versions = _named_values(file, archive.root)
         views_of = {
             tensor: _array_view(file, tensor) if is_array(tensor) else view_of(archive, tensor)
             for tensor in dict.fromkeys(tensors.values())
@@ -53,7 +54,7 @@ def read_torch_save(file: File, zipped: bool) -> Checkpoint:
         sources.update(dict.fromkeys(layouts, _source(storage, layouts)))
     checkpoint = Checkpoint((name, sources[name]) for name in tensors)
     checkpoint.pickled = {name: pickled[each] for name, each in tensors.items() if isinstance(views_of[each], View)}
-    checkpoint.objects = objects
+    checkpoint.objects, checkpoint.versions = objects, versions
     return checkpoint
 
 
@@ -111,13 +112,14 @@ def view_of(archive: Archive, tensor: StandIn) -> View | str:
     return View(storage, Layout(shape, strides, offset, dtype, bool(flags.get("conj")), bool(flags.get("neg"))))
 
 
-def _named_values(file: File, root: Any) -> tuple[dict[str, StandIn], list[str]]:
-    """Each tensor under the dotted path to it, and the paths of the largest parts that hold other values only.
+def _named_values(file: File, root: Any) -> tuple[dict[str, StandIn], list[str], dict[str, object]]:
+    """Each tensor under the dotted path to it, the paths of the largest parts without one, and modules' versions.
 
     A file that is one bare tensor names it after itself.
     """
     tensors: dict[str, StandIn] = {}
     objects: list[str] = []
+    versions: dict[str, object] = {}
     ancestors: set[int] = set()
     # Objects that refer to each other have endless paths between them, so those that led to no tensor are passed over.
     barren: dict[int, Any] = {}  # It holds them, so that no other object gets the same id.
@@ -139,6 +141,10 @@ def _named_values(file: File, root: Any) -> tuple[dict[str, StandIn], list[str]]
         elif id(value) not in ancestors and id(value) not in barren:
             found, earlier, others = len(tensors), len(objects), []
             ancestors.add(id(value))
+            if isinstance(value, StandIn):
+                for module, entry in _children(_attributes(value.state).get(_VERSIONS)):
+                    plain = {key: item for key, item in _children(entry) if not isinstance(item, StandIn)}
+                    versions[".".join(filter(None, (*path, _spell(module))))] = plain
             for key, child in _children(value):
                 before = len(tensors)
                 if isinstance(child, _CONTAINERS):
@@ -154,7 +160,7 @@ def _named_values(file: File, root: Any) -> tuple[dict[str, StandIn], list[str]]
                 objects.extend(spelled((*path, _spell(key))) for key in others)
 
     visit(root, ())
-    return tensors, objects
+    return tensors, objects, versions
 
 
 def _is_tensor(value: Any) -> bool:
@@ -187,7 +193,10 @@ def _children(value: Any) -> Iterable[tuple[Any, Any]]:
         return [(part, {key: item for key, item in parts[part].items() if key not in skipped}) for part in parts]
     if value.name == "collections.OrderedDict" and value.arguments:  # As Python 2 pickled it.
         return list(map(tuple, value.arguments[0]))
-    return (value.entries or _attributes(value.state)).items() or enumerate(value.elements or value.arguments)
+    attributes = {key: item for key, item in _attributes(value.state).items() if key != _VERSIONS}
+    # Some dicts keep each entry as an attribute too.
+    children = attributes | value.entries | dict(enumerate(value.elements))
+    return children.items() or enumerate(value.arguments)
 
 
 def _attributes(state: Any) -> dict[Any, Any]:

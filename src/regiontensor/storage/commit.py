@@ -146,14 +146,14 @@ def _recover(directory: Path, *, keep_journal: bool = False) -> bool:
             elif not os.path.lexists(directory / journal.new[-1]) and any((workspace / _OLD).glob("*")):
                 raise _needs_a_person(directory, f"has removed {journal.new[-1]}")
             else:
-                replaced = bool(journal.old)
+                replaced = bool(journal.old or journal.hidden)
                 if replaced:
                     _sync_directory(directory)
                 _put_back(directory, journal.hidden)
             if not replaced:
                 # Before the staged files go: without them, an undone commit would look like a finished one.
                 os.unlink(workspace / JOURNAL)
-                if journal.old:
+                if journal.old or journal.hidden:
                     _sync_directory(workspace)
         for entry in list(os.scandir(workspace)):
             if entry.is_dir(follow_symlinks=False):
