@@ -232,6 +232,12 @@ def test_a_finite_value_never_becomes_infinite(run, destination, stored, value, 
     assert load_file("out/model.safetensors")["w"][2].isinf()
 
 
+def test_a_new_tensor_is_not_stored_wider(run):
+    rt.save_checkpoint({"w": torch.ones(9).half()}, "in")
+    assert run("convert in out --dtype bf16", "def convert(t): return t | {'bias': torch.zeros(2)}").status == 0
+    assert_holds("out", {"w": torch.ones(9).bfloat16(), "bias": torch.zeros(2).bfloat16()})
+
+
 def test_values_that_fit_or_were_not_finite_are_cast(run):
     tensors = {"w": torch.tensor([[65519.0, float("-inf")], [float("nan"), -0.0]]), "scalar": torch.tensor(2.0)}
     rt.save_checkpoint(tensors, "in")

@@ -254,7 +254,7 @@ def test_unlisted_copies_must_agree(tmp_path):
 
 @pytest.mark.parametrize("stem", ["model", "diffusion_pytorch_model", "other"])
 @pytest.mark.parametrize(
-    "form", ["{}-0000{}-of-00002.fp16.safetensors", "{}.fp16-0000{}-of-00002.safetensors", "{}-{}-of-2.bf16.bin"]
+    "form", ["{}-0000{}-of-00002.fp16.safetensors", "{}.fp16-0000{}-of-00002.safetensors", "{}_{}_of_2.bf16.bin"]
 )
 def test_half_of_a_variant_is_refused(tmp_path, stem, form):
     save_file(SHARDS[0], tmp_path / form.format(stem, 1))

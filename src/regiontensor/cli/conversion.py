@@ -110,7 +110,10 @@ def trace(options: Namespace, companions: Mapping[str, File]) -> Conversion:
         narrow = _union(stored, bulk) - wide
         kept = [name for name, found in made_from.items() if found & wide and not found & narrow]
         # Where nothing says how a result was stored, the other results are all there is to go by.
-        kept += [name for name in wider_than_the_bulk(kinds_of(tensors)) if not made_from[name] & (wide | narrow)]
+        for name in wider_than_the_bulk(kinds_of(tensors)):
+            is_constant = isinstance(tensors[name], RegionTensor) and not made_from[name]
+            if not is_constant and not made_from[name] & (wide | narrow):
+                kept.append(name)
         _cast(conversion, PLAIN[options.dtype], kept)
     if config and (dtype := main_dtype(conversion.tensors)) and (options.dtype or dtype != old_dtype):
         set_dtype(config, dtype)

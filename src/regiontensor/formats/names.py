@@ -16,7 +16,7 @@ _SUFFIX = r"\.(?P<suffix>safetensors|bin|pt|pth|ckpt)"
 # Writers put a variant before or after a shard's number, and on either side of `index`.
 _FORMS = (
     re.compile(rf"(?P<stem>.+){_SUFFIX}(?P<early>\.[\w-]+)?(?P<index>\.index)(?P<late>\.[\w-]+)?\.json"),
-    re.compile(rf"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d+)(?P<late>\.[\w-]+)?{_SUFFIX}"),
+    re.compile(rf"(?P<stem>.+?)[-_.]?(?P<number>\d+)[-_]of[-_](?P<count>\d+)(?P<late>\.[\w-]+)?{_SUFFIX}"),
     re.compile(rf"(?P<stem>.+){_SUFFIX}"),
 )
 
