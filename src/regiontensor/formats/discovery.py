@@ -176,6 +176,6 @@ def _check_numbering(directory: Directory, names: list[str]) -> None:
         # tensors for.
         if base != _RANKS and not any(all(n in numbers for n in range(first, first + count)) for first in (0, 1)):
             raise CheckpointError(
-                f"{directory.name} has no index, and shards are missing: it holds {len(numbers)} of {max(count, len(numbers) + 1)} "
-                f"named {'.'.join(filter(None, base))}. Finish the download, copy or save."
+                f"{directory.name} has no index, and shards are missing: it holds {len(numbers)} of "
+                f"{max(count, len(numbers) + 1)} named {'.'.join(filter(None, base))}. Finish the download, copy or save."
             )
