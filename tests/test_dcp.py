@@ -119,9 +119,9 @@ def test_random_programs_through_a_reader():
             continue
         target = blanks({name: program.eager[name] for name in program.names})
         reader = MemoryReader(tensors, chance.randint(1, 2), lambda items: items[::-1])
-        dcp_load(
-            target, {name: program.traced[name] for name in target}, reader, buffer_size=chance.choice([None, 2000])
-        )
+        # Some programs use no leaf, and a reader that is ignored is refused.
+        converted = {name: program.traced[name] for name in target} | {"unused": flat[1][str(DTYPES[0])]}
+        dcp_load(target, converted, reader, buffer_size=chance.choice([None, 2000]))
         for name, tensor in target.items():
             assert first_difference(tensor, program.eager[name]) is None, f"{program}\n{name}"
 
@@ -328,14 +328,22 @@ def test_a_reader_whose_files_are_unknown_is_refused(checkpoint):
         dcp_load({"five": torch.zeros(5, 7)}, rt.open_checkpoint(checkpoint / "hf"), MemoryReader(originals()))
 
 
-@pytest.mark.parametrize("name", ["other", "five"])
-def test_a_reader_may_supply_only_plain_values_unless_it_has_the_tensors_too(checkpoint, tmp_path, name):
-    dcp.save({"step": 7, name: torch.ones(5, 7)}, checkpoint_id=tmp_path)
-    target = {"five": torch.zeros(5, 7), "step": 0}
-    with pytest.raises(dcp.CheckpointException, match="no file that") if name == "five" else nullcontext():
-        dcp_load(target, rt.open_checkpoint(checkpoint / "hf"), dcp.FileSystemReader(tmp_path))
-    assert target["step"] == 7 * (name == "other")
-    assert torch.equal(target["five"], originals()["five"] * (name == "other"))
+@pytest.mark.parametrize("name", [None, "w", "five", "other"])
+def test_a_reader_may_supply_only_plain_values_if_it_has_no_tensors(checkpoint, tmp_path, name):
+    dcp.save({"step": 7} | ({name: torch.ones(5, 7)} if name else {}), checkpoint_id=tmp_path)
+    target = {"w": torch.zeros(5, 7), "step": 0}
+    with pytest.raises(dcp.CheckpointException, match="no file that") if name else nullcontext():
+        dcp_load(target, {"w": rt.open_checkpoint(checkpoint / "hf")["five"]}, dcp.FileSystemReader(tmp_path))
+    assert target["step"] == 7 * (not name)
+    assert torch.equal(target["w"], originals()["five"] * (not name))
+
+
+@pytest.mark.parametrize("reader", [dcp.FileSystemReader, rt.RemapStorageReader])
+def test_a_reader_is_not_ignored_for_real_tensors(checkpoint, reader):
+    target = {"five": torch.zeros(5, 7)}
+    with pytest.raises(dcp.CheckpointException, match="reads tensors in memory"):
+        dcp_load(target, {"five": torch.ones(5, 7)}, reader(checkpoint / "dcp"))
+    assert not target["five"].any()
 
 
 @pytest.mark.parametrize("kind", ["hf", "dcp"])

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.futures import Future
 
 from regiontensor.checkpoint import fresh_outputs
 from regiontensor.collective import together
-from regiontensor.dcp.delivery import Delivery, sources_of
+from regiontensor.dcp.delivery import Delivery
 from regiontensor.dcp.leaves import check_reader, in_checkpoint
 from regiontensor.errors import CheckpointError
 from regiontensor.exchange import SharedPlan
@@ -26,8 +26,6 @@ from regiontensor.internals import running_reader, without_overrides
 from regiontensor.keys import flattened, listed
 from regiontensor.pauses import without_collection
 from regiontensor.plan.plan import Plan, Progress
-from regiontensor.regions.sources import Source
-from regiontensor.trace.tensor import RegionTensor, current
 
 _NEEDS_PLANNER = "RemapStorageReader needs `planner=RemapLoadPlanner(tensors)`."
 
@@ -79,14 +77,14 @@ class RemapLoadPlanner(LoadPlanner):
             # With `no_dist` or another group, `dcp.load` would not tell those who are about to wait for this rank.
             with together(reader.group):
                 self._match()
-                leaves = in_checkpoint(reader.path, self._sources())
+                leaves = in_checkpoint(reader.path, self._converted())
             self._plan = plan_of(self._filling, reader.group, leaves=leaves, **self._options)
             return LoadPlan([])
         with without_overrides(), without_collection():
             entries, none = self._metadata.state_dict_metadata, torch.Size([0])
             self._match({name for name, entry in entries.items() if isinstance(entry, BytesStorageMetadata)})
             stored = self._filling.awaited
-            check_reader(running_reader(), self._metadata, self._sources(), bool(stored))
+            check_reader(running_reader(), self._metadata, self._converted(), bool(stored))
             self._delivery = Delivery(self._filling.outputs, self._metadata, **self._options)
             objects = [
                 ReadItem(LoadItemType.BYTE_IO, index, none, index, none, none) for index in map(MetadataIndex, stored)
@@ -106,11 +104,9 @@ class RemapLoadPlanner(LoadPlanner):
                 lines.append("Put such values beside the converted tensors, or use a reader that has them.")
             raise CheckpointError("\n".join(["Pass allow_partial_load=True to load only the keys that match.", *lines]))
 
-    def _sources(self) -> Iterator[Source]:
-        """All that the conversion reads, on this rank or on another."""
-        for tensor in flattened(self._tensors).values():
-            if isinstance(tensor, RegionTensor):
-                yield from sources_of(current(tensor).blocks)
+    def _converted(self) -> list[torch.Tensor]:
+        """All that the conversion gives, to this rank or to another."""
+        return list(filter(torch.is_tensor, flattened(self._tensors).values()))
 
     def create_global_plan(self, global_plan: list[LoadPlan]) -> list[LoadPlan]:
         return global_plan

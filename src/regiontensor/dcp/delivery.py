@@ -1,7 +1,7 @@
 """A load whose leaves come through someone else's storage reader, in that reader's order and on its threads."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
 from regiontensor.algebra.cover import covers
-from regiontensor.dcp.leaves import ReaderChunk, in_metadata
+from regiontensor.dcp.leaves import ReaderChunk, in_metadata, sources_of
 from regiontensor.dcp.requests import Request, Requests
 from regiontensor.errors import CheckpointError
 from regiontensor.internals import without_overrides
@@ -17,9 +17,9 @@ from regiontensor.plan.destinations import Memory, Room, writable_bytes
 from regiontensor.plan.plan import BUFFER_SIZE, Plan
 from regiontensor.plan.schedule import Output
 from regiontensor.regions.blocks import Block
-from regiontensor.regions.deferred import all_blocks, calls_of
+from regiontensor.regions.deferred import calls_of
 from regiontensor.regions.layout import layout_of
-from regiontensor.regions.sources import Extent, Source
+from regiontensor.regions.sources import Extent
 from regiontensor.storage.spool import Spool
 
 
@@ -134,10 +134,6 @@ class Delivery:
             file = spool.file(repr(request.chunk.name), lambda output: output.writelines([writable_bytes(flat)]))
             request.source.origin = Extent(file, 0)
             self._held -= request.nbytes
-
-
-def sources_of(blocks: Sequence[Block]) -> list[Source]:
-    return [source for block in all_blocks(blocks) for source in block.sources]
 
 
 def _plainly_fill(blocks: list[Block], room: Room) -> bool:

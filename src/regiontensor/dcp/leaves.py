@@ -1,7 +1,7 @@
 """Finding the leaves that users made by hand, in a checkpoint or in the metadata of a storage reader."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NoReturn
 
@@ -14,10 +14,15 @@ from regiontensor.errors import CheckpointError
 from regiontensor.formats.checkpoint import read_checkpoint
 from regiontensor.formats.chunks import join_chunks
 from regiontensor.keys import suggestion
+from regiontensor.regions.blocks import Block
+from regiontensor.regions.deferred import all_blocks
 from regiontensor.regions.layout import row_major
 from regiontensor.regions.rows import Rows
 from regiontensor.regions.sources import Chunk, Chunks, Extent, Source, Unreadable
 from regiontensor.storage.file import File
+from regiontensor.trace.tensor import RegionTensor, current
+
+_IN_MEMORY = "tensors in memory"
 
 
 class ReaderChunk(File):
@@ -62,32 +67,36 @@ def in_metadata(metadata: Metadata) -> Leaves:
     return Leaves(metadata.state_dict_metadata, _from_metadata, "the reader's metadata")
 
 
-def in_checkpoint(path: str | os.PathLike[str] | None, used: Iterable[Source]) -> Leaves:
-    """Refuses a checkpoint that would be ignored, since the conversion has `used` only the files of another."""
+def in_checkpoint(path: str | os.PathLike[str] | None, converted: Collection[torch.Tensor]) -> Leaves:
+    """Refuses a checkpoint that would be ignored, since nothing of `converted` comes from it."""
     if path is None:
         return Leaves({}, _from_checkpoint, "a file: give RemapStorageReader the path of a checkpoint")
     sources = read_checkpoint(path)
-    if ignoring := _from_other_files(used, filter(None, map(_file_name, sources.values()))):
+    if other := _read_instead(converted, filter(None, map(_file_name, sources.values()))):
         raise CheckpointError(
-            f"The conversion reads {_file_name(ignoring[0])}, and nothing from the checkpoint that RemapStorageReader "
+            f"The conversion reads {other}, and nothing from the checkpoint that RemapStorageReader "
             "was given. Opened tensors always come from their own files: open the reader's checkpoint, or give it no "
             "path."
         )
     return Leaves(sources, _from_checkpoint, "the reader's checkpoint")
 
 
-def check_reader(reader: object, metadata: Metadata, used: Iterable[Source], supplies_values: bool) -> None:
+def check_reader(
+    reader: object, metadata: Metadata, converted: Collection[torch.Tensor], supplies_values: bool
+) -> None:
     """Refuse another's reader whose tensors would be ignored. Only the identity of files can show that they are not.
 
-    One that `supplies_values`, such as a step count, may hold another checkpoint if that has other names.
+    A conversion may rename, so one that `supplies_values`, such as a step count, is excused only if it has no tensors.
     """
-    ignoring = _from_other_files(used, _files_of(reader, metadata))
-    names = (name for source in ignoring for name in source.views or [source.name])
-    if ignoring and (not supplies_values or any(name in metadata.state_dict_metadata for name in names)):
+    entries = metadata.state_dict_metadata.values()
+    if supplies_values and not any(isinstance(entry, TensorStorageMetadata) for entry in entries):
+        return
+    if other := _read_instead(converted, _files_of(reader, metadata)):
+        values = " Load the reader's other values in a `dcp.load` of their own." if supplies_values else ""
         raise CheckpointError(
-            f"The conversion reads {_file_name(ignoring[0])}, and no file that {type(reader).__name__} is known to "
+            f"The conversion reads {other}, and no file that {type(reader).__name__} is known to "
             "read. Opened tensors always come from their own files. To load the reader's checkpoint, open that one or "
-            "convert leaves made by `RegionTensor.leaf`. To load the opened one, use RemapStorageReader()."
+            f"convert leaves made by `RegionTensor.leaf`. To load the opened one, use RemapStorageReader().{values}"
         )
 
 
@@ -99,17 +108,24 @@ def _files_of(reader: object, metadata: Metadata) -> Iterator[str]:
             yield os.path.join(directory, name)
 
 
-def _from_other_files(used: Iterable[Source], files: Iterable[str]) -> list[Source]:
-    """The stored ones among `used`. None at all, if `used` has a leaf or anything from `files`."""
-    resolve, stored = cache(os.path.realpath), []
+def _read_instead(converted: Collection[torch.Tensor], files: Iterable[str]) -> str | None:
+    """Where the values of `converted` come from, unless it has a leaf or anything from `files`."""
+    resolve, other = cache(os.path.realpath), None
     own = set(map(resolve, files))
-    for source in used:
-        name = _file_name(source)
-        if source.origin is None or (name and resolve(name) in own):
-            return []
-        if name:
-            stored.append(source)
-    return stored
+    for tensor in converted:
+        if not isinstance(tensor, RegionTensor):
+            other = other or _IN_MEMORY
+            continue
+        for source in sources_of(current(tensor).blocks):
+            name = _file_name(source)
+            if source.origin is None or (name and resolve(name) in own):
+                return None
+            other = name or other or _IN_MEMORY
+    return other
+
+
+def sources_of(blocks: Sequence[Block]) -> list[Source]:
+    return [source for block in all_blocks(blocks) for source in block.sources]
 
 
 def _file_name(source: Source) -> str | None:
