@@ -78,7 +78,7 @@ def test_torch_still_finds_a_symbolic_operand_behind_a_real_one():
 
 
 CONVERSION = """\
-import torch
+import operator, torch
 from package.neighbour import is_plain
 
 def convert(tensors):
@@ -87,6 +87,8 @@ def convert(tensors):
     assert kind is not None is not torch.Tensor is kind and type(w) is type(torch.ones(1))
     assert type(parameter) is torch.nn.Parameter and not is_plain(parameter) and w is not w.clone()
     assert isinstance(w, torch.FloatTensor) and not isinstance(w, (torch.HalfTensor, dict, torch.nn.Parameter))
+    assert issubclass(type(parameter), torch.nn.Parameter) and not issubclass(kind, (torch.nn.Parameter, dict))
+    assert operator.is_(kind, torch.Tensor) and not operator.is_not(torch.Tensor, kind) and operator.is_(*[w, w])
     if "fail" in tensors:
         return type(w) is missing
     return {"w": w.half() if is_plain(w) and type(w) is torch.Tensor else w}
@@ -102,7 +104,7 @@ def test_the_command_line_makes_is_agree_with_eager(tmp_path, fails):
     command = [sys.executable, "-m", "regiontensor", "convert", "in", "out", "--with", "f.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     if fails:
-        assert 'File "f.py", line 11, in convert\n    return type(w) is missing\n' in done.stderr
+        assert 'File "f.py", line 13, in convert\n    return type(w) is missing\n' in done.stderr
     else:
         assert done.returncode == 0, done.stderr
         assert_holds(tmp_path / "out", {"w": numbered(2).half()})

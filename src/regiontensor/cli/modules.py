@@ -1,7 +1,8 @@
 """Running the file that holds the user's function, and the user's modules that it imports.
 
 No metaclass reaches `type(w) is torch.Tensor`, so in their code the operands of `is` go through `eager_type`.
-Nor does it reach `isinstance(w, torch.FloatTensor)`, so they get an `isinstance` of their own.
+Nor does it reach `isinstance(w, torch.FloatTensor)`, or `issubclass(type(p), nn.Parameter)`, so they get
+versions of those two functions.
 """
 
 import ast
@@ -22,6 +23,9 @@ from regiontensor.trace.tensor import RegionTensor
 from regiontensor.trace.values import sample
 
 _EAGER_TYPE = "__eager_type__"
+_IDENTITY_TESTS = ("is_", "is_not")
+"""Those of `operator`."""
+
 _LIBRARIES = ("torch", "regiontensor")
 """Not the user's, even where they are installed from a checkout."""
 
@@ -45,7 +49,11 @@ def run_file(path: str) -> ModuleType:
 
 
 def _prepare(module: ModuleType) -> None:
-    vars(module).update({_EAGER_TYPE: eager_type, "isinstance": _isinstance})
+    vars(module).update({_EAGER_TYPE: eager_type, "isinstance": _isinstance, "issubclass": _issubclass})
+
+
+def _issubclass(kind: type, kinds: Any, /) -> bool:
+    return issubclass(kind, kinds) or issubclass(eager_type(kind), kinds)
 
 
 def _isinstance(value: object, kinds: Any, /) -> bool:
@@ -66,6 +74,8 @@ def _compiled(source: bytes, path: str) -> CodeType:
             operands = [node.left, *node.comparators]
             if sum(not isinstance(operand, ast.Constant) for operand in operands) > 1:
                 node.left, *node.comparators = map(_as_in_eager, operands)
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", getattr(node.func, "id", "")) in _IDENTITY_TESTS:
+            node.args = [each if isinstance(each, ast.Starred) else _as_in_eager(each) for each in node.args]
     return compile(tree, path, "exec", dont_inherit=True)
 
 
