@@ -17,6 +17,7 @@ from regiontensor.trace.tensor import RegionTensor, current, intercepted, new
 from regiontensor.trace.values import is_wrapper, meta_tensor
 
 Tensor: Any = torch.Tensor
+_SHAPE = Tensor.shape.__get__
 
 _NEED_NO_VALUES = frozenset(
     {
@@ -45,14 +46,13 @@ class _CompiledCalls(DispatchMode):
             return operator(*arguments, **(keywords or {}))
         return self._call(operator, "", arguments, keywords or {})
 
-    @contextmanager
-    def off(self) -> Iterator[None]:
+    def call_unseen(self, function: Any, name: str, arguments: Any, keywords: Any) -> Any:
         """Leaving the stack is faster than passing operators on, but only the top mode can."""
         was_off, self._is_off = self._is_off, True
         if on_top := top_mode() is self:
             pop_mode(None)
         try:
-            yield
+            return self._call(function, name, arguments, keywords)
         finally:
             self._is_off = was_off
             if on_top:
@@ -93,11 +93,11 @@ class Recorder(TorchFunctionMode):
             pop_mode(None)
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        keywords, name = keywords or {}, getattr(function, "__name__", "")
         if not keywords and (not arguments or (len(arguments) == 1 and type(arguments[0]) is bool)):
             return function(*arguments)  # such as `no_grad`, twice for each parameter
-        with self._compiled.off():
-            return self.call(function, name, arguments, keywords)
+        if function == _SHAPE:  # as often
+            return function(*arguments)
+        return self._compiled.call_unseen(function, getattr(function, "__name__", ""), arguments, keywords or {})
 
     def call(self, function: Any, name: str, arguments: Any, keywords: Any) -> Any:
         with without_overrides():
