@@ -10,6 +10,9 @@ import torch
 _LISTED = 8
 _COMPARED = 100
 
+THROUGH_STATE_DICT = "load into `state = it.state_dict()`, and then call `it.load_state_dict(state)`."
+"""Without the second step, what a state dict only copies, such as a learning rate, stays old."""
+
 Owners = dict[str, tuple[Any, Any]]
 """For a dotted key, the container of its entry and the entry's own key."""
 
@@ -24,6 +27,8 @@ def check_dict(tensors: object) -> None:
         way_out = (
             " Pass its `state_dict()`, or pass it first if it is to be filled."
             if isinstance(tensors, torch.nn.Module)
+            else f" To fill it, {THROUGH_STATE_DICT}"
+            if hasattr(tensors, "load_state_dict")
             else ""
         )
         raise TypeError(f"Expected a dict of tensors, not a {type(tensors).__name__}.{way_out}")
@@ -50,7 +55,7 @@ def flattened(
                     visit(entry, f"{name}.")
                     continue
                 if isinstance(entry, torch.nn.Module):
-                    raise TypeError(f"{name!r} is a module inside a dict. Pass it alone, or its `state_dict()`.")
+                    raise TypeError(f"{name!r} is a module inside a dict. Pass it alone, or {THROUGH_STATE_DICT}")
                 if owners is not None:
                     owners[name] = owner, key
             if found.setdefault(name, entry) is not entry:
@@ -61,12 +66,26 @@ def flattened(
     return found
 
 
-def mismatch(keys: Keys, wanted: Collection[str], given: Collection[str], unsaved: Collection[str] = ()) -> str:
-    """Why a strict load is refused. `unsaved` names the tensors of a module that its state dict leaves out."""
+def mismatch(
+    keys: Keys,
+    wanted: Collection[str],
+    given: Collection[str],
+    unsaved: Collection[str] = (),
+    objects: Collection[str] = (),
+) -> str:
+    """Why a strict load is refused.
+
+    Args:
+        unsaved: The tensors of a module that its state dict leaves out.
+        objects: The values in the checkpoint that are not tensors.
+    """
     missing = [name for name in keys.missing_keys if name not in unsaved]
     lines = ["The keys do not match. Pass strict=False to load those that do."]
     lines += listed("Missing", missing, keys.unexpected_keys or given)
     lines += listed("Unexpected", keys.unexpected_keys, missing or wanted)
+    if unread := sorted(set(missing).intersection(objects)):
+        lines += listed("In the checkpoint, but not a tensor", unread, ())
+        lines.append("Only tensors are read. Put such values beside them, for example from `torch.load`.")
     if valueless := [name for name in keys.missing_keys if name in unsaved]:
         lines += listed("On the meta device, and in no state dict", valueless, ())
         lines.append("Build such non-persistent buffers and attributes on a real device, or pass their values by name.")

@@ -21,6 +21,7 @@ from regiontensor.filling.copies import (
     storage_of,
     wrong_shape,
 )
+from regiontensor.filling.extra_state import regroup
 from regiontensor.filling.recorder import Recorder, outside_tracing
 from regiontensor.filling.snapshot import Snapshot, replace_symbolic
 from regiontensor.internals import (
@@ -65,6 +66,16 @@ class ModuleFilling:
             paths = {*found.modules, *[_WRAPPERS.sub("", path) for path in found.modules if "_" in path]}
             self._given = given = flattened(tensors, is_nested=lambda name, _: f"{name}." in paths)
             copies = _for_unsaved(found, given, getattr(tensors, "non_persistent_buffers", {}))
+        # Only a dict that says what it lacks can show that an extra state is whole.
+        self._objects = getattr(tensors, "_objects", None)
+        if self._objects is not None and any(f"{EXTRA_STATE}." in name for name in given):
+            owners = {
+                _WRAPPERS.sub("", prefix) + EXTRA_STATE: owner
+                for prefix, owner in found.modules.items()
+                if is_overridden(owner, "set_extra_state")
+            }
+            with outside_tracing()():
+                regroup(given, self._objects, lambda key: owners.get(_WRAPPERS.sub("", key)))
         if is_overridden(module, "load_state_dict") or any(
             customises_loading(owner, prefix, given) for prefix, owner in found.modules.items()
         ):
@@ -161,7 +172,7 @@ class ModuleFilling:
     def _check(self, keys: Keys, found: Members) -> None:
         if self._strict and any(keys):
             unsaved = {_WRAPPERS.sub("", name) for name in found.unsaved}
-            raise CheckpointError(mismatch(keys, found.saved, self._given, unsaved))
+            raise CheckpointError(mismatch(keys, found.saved, self._given, unsaved, self._objects or ()))
 
     def watch(self) -> None:
         """Have `finish` check that the module still has the memory that `outputs` write, for a plan that runs later."""

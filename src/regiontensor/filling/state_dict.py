@@ -9,7 +9,7 @@ import torch
 from regiontensor.errors import CheckpointError
 from regiontensor.filling.copies import Copies, Copy, Device, place
 from regiontensor.internals import without_overrides
-from regiontensor.keys import Keys, Owners, flattened, mismatch
+from regiontensor.keys import THROUGH_STATE_DICT, Keys, Owners, flattened, mismatch
 from regiontensor.regions.operations import tensors_in
 
 
@@ -40,7 +40,7 @@ class StateDictFilling:
                 [name for name in missing if name not in self.awaited], [name for name in given if name not in wanted]
             )
             if strict and any(self.keys):
-                raise CheckpointError(mismatch(self.keys, wanted, given))
+                raise CheckpointError(mismatch(self.keys, wanted, given, objects=getattr(tensors, "_objects", ())))
             if meta := next((copy.name for copy in copies if copy.tensor.is_meta), None):
                 raise CheckpointError(
                     f"{meta!r} is on the meta device, and a state dict cannot give its owner memory. "
@@ -54,7 +54,7 @@ class StateDictFilling:
         if _holds_state(old) or (isinstance(new, torch.Tensor) and not isinstance(old, Number | None)):
             raise CheckpointError(
                 f"{name!r} is a {type(old).__name__}, which cannot be loaded into. "
-                "Put its tensors or its `state_dict()` in the target instead."
+                f"Put its tensors in the target instead. If it has a state dict, {THROUGH_STATE_DICT}"
             )
         if name not in given and name not in self.awaited:
             return []
