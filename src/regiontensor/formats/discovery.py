@@ -177,5 +177,6 @@ def _check_numbering(directory: Directory, names: list[str]) -> None:
         if base != _RANKS and not any(all(n in numbers for n in range(first, first + count)) for first in (0, 1)):
             raise CheckpointError(
                 f"{directory.name} has no index, and shards are missing: it holds {len(numbers)} of "
-                f"{max(count, len(numbers) + 1)} named {'.'.join(filter(None, base))}. Finish the download, copy or save."
+                f"{max(count, len(numbers) + 1)} named {'.'.join(filter(None, base))}. "
+                "Finish the download, copy or save."
             )
