@@ -256,7 +256,9 @@ def test_objects_and_their_kinds_are_as_after_torch_load(save):
 def test_the_other_values_are_named(save):
     state = {"model": {"w": numbered(1)}, "step": 3, "nothing": None, "module": torch.nn.Linear(1, 1)}
     state["optimizer"] = {"state": {0: {"mean": numbered(1)}}, "groups": [{"lr": 0.1}]}
-    assert sorted(read_checkpoint(save(state)).objects) == ["module", "optimizer.groups", "step"]
+    state["model"]["a._extra_state"] = {"scale": numbered(1), "n": None}
+    expected = ["model.a._extra_state.n", "module", "optimizer.groups", "step"]
+    assert sorted(read_checkpoint(save(state)).objects) == expected
 
 
 def test_a_state_dict_keeps_its_versions_and_the_tensors_in_its_attributes(save):

@@ -149,7 +149,8 @@ def _named_values(file: File, root: Any) -> tuple[dict[str, StandIn], list[str],
                 before = len(tensors)
                 if isinstance(child, _CONTAINERS):
                     visit(child, path if key in _MODULE_PARTS and _is_module(value) else (*path, _spell(key)))
-                if len(tensors) == before and child is not None and child != {}:
+                # An empty value holds nothing to lose, but a module may count on it in its extra state.
+                if len(tensors) == before and ((child is not None and child != {}) or _is_extra_state(path)):
                     others.append(key)
             ancestors.remove(id(value))
             if len(tensors) == found:
@@ -161,6 +162,10 @@ def _named_values(file: File, root: Any) -> tuple[dict[str, StandIn], list[str],
 
     visit(root, ())
     return tensors, objects, versions
+
+
+def _is_extra_state(path: tuple[str, ...]) -> bool:
+    return any(part.endswith("_extra_state") for part in path)
 
 
 def _is_tensor(value: Any) -> bool:
