@@ -36,18 +36,18 @@ _MODULES = {
     "save_checkpoint": "save",
     "tracing": "trace.factories",
 }
-_FACES = ("hf", "testing")
+_FRONT_ENDS = ("hf", "testing")
 __all__ = [*_MODULES]
 
 
 def __dir__() -> list[str]:
-    return [*_MODULES, *_FACES]
+    return [*_MODULES, *_FRONT_ENDS]
 
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in _FACES:
+        if name in _FRONT_ENDS:
             return import_module(f"{__name__}.{name}")
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -15,7 +15,7 @@ from regiontensor.internals import without_overrides
 from regiontensor.pauses import without_collection
 from regiontensor.plan.destinations import Fresh, Memory
 from regiontensor.plan.locate import Absent
-from regiontensor.plan.plan import BUFFER_SIZE, Plan, Progress
+from regiontensor.plan.plan import Plan, Progress, default_budget
 from regiontensor.regions.layout import layout_of, reach
 from regiontensor.regions.values import Value
 
@@ -51,7 +51,7 @@ class SharedPlan:
             placed = [(name, value, _allocated(value, destination)) for name, value, destination in outputs]
             self._tensors = {name: tensor for name, _, tensor in placed}
             offered, own = _offers(placed, fingerprints.Fingerprints(options.get("leaves", {})))
-        offers = from_all(group, (b"".join(offered), options.get("buffer_size") or BUFFER_SIZE))
+        offers = from_all(group, (b"".join(offered), options.get("buffer_size") or default_budget()))
         with together(group), without_overrides(), without_collection():
             rank, budget = dist.get_rank(group), min(size for _, size in offers)
             for ranks, held in _holders(offered, [digests for digests, _ in offers]):

@@ -266,20 +266,15 @@ def running_reader() -> object:
 
 
 @contextlib.contextmanager
-def one_torch_thread() -> Iterator[None]:
-    """Stop torch from starting a team for each operation of this thread. `torch.set_num_threads` would reach all."""
+def torch_threads(count: int) -> Iterator[None]:
+    """How many threads torch uses for an operation of this thread. `torch.set_num_threads` would reach all."""
     before = torch.get_num_threads()  # this also has torch set the thread's limit now, rather than over ours
     limit = getattr(_torch_library(), "omp_set_num_threads", int)
-    limit(1)
+    limit(count)
     try:
         yield
     finally:
         limit(before)
-
-
-def rest_torch_threads() -> None:
-    """After each operation this thread's team spins for milliseconds, on the cores that other threads are to use."""
-    getattr(_torch_library(), "omp_pause_resource_all", int)(1)  # omp_pause_soft
 
 
 @functools.cache

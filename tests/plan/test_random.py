@@ -145,6 +145,6 @@ def test_against_eager(seed, tmp_path):
 
 @pytest.mark.parametrize("seed", range(100, 160))
 def test_with_the_means_for_large_tensors_on_small_ones(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr("regiontensor.plan.weaving._WORTH_WEAVING", 1)
+    monkeypatch.setattr("regiontensor.plan.interleaving._WORTH_JOINING", 1)
     monkeypatch.setattr("regiontensor.plan.tables._WORTH_PAIRS", 1)
     check(seed, tmp_path, 8_000)

@@ -2,23 +2,27 @@
 
 import math
 import os
+import subprocess
+import sys
 import threading
 import weakref
 
 import pytest
 import torch
-from safetensors.torch import save_file
-from stored import entry, write_raw
+from safetensors.torch import load_file, save_file
+from stored import assert_same, entry, write_raw
 
 import regiontensor as rt
 from regiontensor.plan.buffers import Buffer
-from regiontensor.plan.destinations import Fresh
+from regiontensor.plan.destinations import FileRange, Fresh
+from regiontensor.plan.overlaps import depths
 from regiontensor.plan.plan import Plan
 from regiontensor.plan.worker import Worker
 from regiontensor.regions.blocks import Block, Contents, run
 from regiontensor.regions.layout import row_major
 from regiontensor.regions.sources import Source
 from regiontensor.regions.values import Value
+from regiontensor.trace.values import value_of
 
 
 def sparse(directory, *shape):
@@ -55,10 +59,11 @@ def test_buffers_do_not_grow_with_a_tensor(convert, tmp_path):
     assert 0 < plan.peak_memory <= 16 << 20 and plan.bytes_read < 1.01 * 2**30
 
 
-def test_a_deferred_result_is_freed_before_the_next_is_made(stored):
+@pytest.mark.parametrize("buffer_size, most", [(1 << 20, 0), (16 << 20, 7)])
+def test_deferred_results_are_held_only_within_the_budget(stored, buffer_size, most):
     made, alive = [], []
 
-    @torch.library.custom_op("regiontensor_tests::noted", mutates_args=())
+    @torch.library.custom_op(f"regiontensor_tests::noted{most}", mutates_args=())
     def noted(tensor: torch.Tensor) -> torch.Tensor:
         alive.append(sum(reference() is not None for reference in made))
         made.append(weakref.ref(result := tensor + 1))
@@ -67,8 +72,30 @@ def test_a_deferred_result_is_freed_before_the_next_is_made(stored):
     noted.register_fake(torch.empty_like)
     noted(torch.ones(1))  # torch's first call of a custom operator leaves a cycle that holds its result
     made.clear(), alive.clear()
-    loaded = rt.load({name: noted(tensor) * 2 for name, tensor in stored.items()})
-    assert alive == [0] * 12 and loaded["w5"].unique().tolist() == [12.0]
+    loaded = rt.load({name: noted(tensor) * 2 for name, tensor in stored.items()}, buffer_size=buffer_size)
+    assert len(alive) == 12 and max(alive) <= most and loaded["w5"].unique().tolist() == [12.0]
+
+
+def test_calls_overlap_each_other_and_the_other_work(stored):
+    """Each waits for the other two, so none would end if they ran in turn."""
+    meeting, met = threading.Barrier(3, timeout=60), []
+
+    @torch.library.custom_op("regiontensor_tests::meet", mutates_args=())
+    def meet(tensor: torch.Tensor) -> torch.Tensor:
+        meeting.wait()
+        return tensor + 1
+
+    def compute(worker, tiles, compute=Worker.compute):
+        if not met and tiles[0].program.dtype == torch.float16:
+            met.append(meeting.wait())
+        compute(worker, tiles)
+
+    meet.register_fake(torch.empty_like)
+    converted = {"a": meet(stored["w1"]), "b": meet(stored["w2"]), "c": stored["w3"][:8].half()}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Worker, "compute", compute)
+        loaded = rt.load(converted, threads=4)
+    assert [tensor.unique().item() for tensor in loaded.values()] == [2, 3, 3]
 
 
 def test_progress_rises_to_the_size_of_the_results(stored):
@@ -112,22 +139,150 @@ def test_outputs_that_share_a_deferred_result_run_together(last, stored, tmp_pat
         products = {name: stored[name] @ stored[name] for name in list(stored)[:count]}
         converted = {f"{name}.scale": product.amax(1) for name, product in products.items()}
         converted |= {name: last(product).half() for name, product in products.items()}
-        rt.save_checkpoint(converted, tmp_path / str(count))
-        rt.load(converted)
+        rt.save_checkpoint(converted, tmp_path / str(count), buffer_size=1 << 20)
+        rt.load(converted, buffer_size=1 << 20)
         return [plan.peak_memory for plan in plans[-2:]]
 
     assert peak(12) == peak(2)
 
 
-def test_threads_that_wait_for_reads_leave_computing_to_a_few(stored, monkeypatch):
-    computing, compute = set(), Worker.compute
-    monkeypatch.setattr(Worker, "compute", lambda *given: computing.add(threading.get_ident()) or compute(*given))
-    monkeypatch.setattr("regiontensor.plan.pool.core_count", lambda: 1)
+def test_threads_that_wait_for_reads_take_turns_to_compute(stored, monkeypatch):
+    used, compute = set(), Worker._compute
+    monkeypatch.setattr(Worker, "_compute", lambda *given: used.add(given[-1]) or compute(*given))
+    monkeypatch.setattr("regiontensor.plan.plan.core_count", lambda: 1)
     loaded = rt.load({name: tensor * 2 + 1 for name, tensor in stored.items()}, threads=8, buffer_size=32 << 20)
-    assert len(computing) == 1 and loaded["w3"].unique().tolist() == [7.0]
+    assert len(used) == 1 and loaded["w3"].unique().tolist() == [7.0]
 
 
-def test_stages_reuse_the_buffers_of_earlier_ones(stored, monkeypatch):
+@pytest.mark.parametrize("cores", [1, 2, 16, 64])
+@pytest.mark.parametrize("convert", [torch.t, torch.Tensor.half])
+def test_a_save_uses_every_core(cores, convert, tmp_path, monkeypatch):
+    meeting, threads = threading.Barrier(cores, timeout=60), set()
+
+    def run(*_):
+        if threading.get_ident() not in threads:
+            threads.add(threading.get_ident())
+            meeting.wait()
+
+    monkeypatch.setattr("regiontensor.plan.plan.core_count", lambda: cores)
+    monkeypatch.setattr("regiontensor.plan.plan.memory_size", lambda: cores << 31)
+    monkeypatch.setattr("regiontensor.storage.local.LocalFile.concurrency", lambda *_: 0)
+    monkeypatch.setattr(Worker, "run", run)
+    weight = sparse(tmp_path, 1 << 15, 1 << 14)
+    Plan([("w", value_of(convert(weight)), FileRange(None, 0))]).execute()
+    assert len(threads) == cores
+
+
+def test_the_default_budget_fits_the_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr("regiontensor.plan.plan.core_count", lambda: 64)
+    monkeypatch.setattr("regiontensor.plan.plan.memory_size", lambda: 200 << 20)
+    assert rt.RemapLoadPlanner({"w": sparse(tmp_path, 1 << 15, 1 << 14).half()}).plan().peak_memory <= 50 << 20
+
+
+def test_planning_makes_no_tiles(tmp_path, monkeypatch):
+    weight = sparse(tmp_path, 1 << 20, 1 << 18)
+    monkeypatch.delattr("regiontensor.plan.tasks.tiles")
+    monkeypatch.delattr("regiontensor.plan.windows._job")
+    for destination in Fresh(), FileRange(None, 0):
+        assert Plan([("w", value_of(weight.T.float()), destination)]).bytes_needed == weight.nbytes
+
+
+def test_equal_tensors_are_counted_once_and_add_up(tmp_path):
+    weight = sparse(tmp_path, 6, 2048, 2048)
+    plan = rt.RemapLoadPlanner({str(n): weight[n, :, : 512 * (1 + n % 2)].T.double() for n in range(6)}).plan()
+    assert (plan.read_count, plan.bytes_read) == (len(plan.reads), sum(read.length for read in plan.reads))
+    assert plan.bytes_read == plan.bytes_needed
+
+
+def test_an_absurd_budget_is_refused(stored):
+    with pytest.raises(ValueError, match=r"buffer_size=1 would cut .* It counts bytes"):
+        rt.load(stored, buffer_size=1)
+
+
+def test_a_wide_transposition_is_saved_by_boxes(tmp_path):
+    """Whole rows would take 7 elements from each row of the source."""
+    weight = torch.arange(9001 * 301, dtype=torch.int32).view(9001, 301)
+    save_file({"w": weight}, tmp_path / "in.safetensors")
+    value = value_of(rt.open_checkpoint(tmp_path / "in.safetensors")["w"].T)
+    plan = Plan([("w", value, FileRange(None, 0))], buffer_size=1 << 20)
+    assert plan.bytes_read / plan.read_count >= 200 and plan.peak_memory <= 1 << 20
+    rt.save_checkpoint(
+        {"w": rt.open_checkpoint(tmp_path / "in.safetensors")["w"].T}, tmp_path / "out", buffer_size=1 << 20
+    )
+    assert torch.equal(load_file(tmp_path / "out" / "model.safetensors")["w"], weight.T)
+
+
+def test_only_destinations_that_share_a_byte_wait_for_each_other(stored):
+    whole, weight = torch.zeros(512, 256), torch.cat([stored[f"w{n}"] for n in range(12)], 1)
+    columns = {n: whole[:, n] for n in range(256)}
+    assert depths(columns) == {}
+    assert depths(columns | {256: whole[3, 5:7], 257: whole[:, 6].view(torch.int32)}) == {256: 1, 257: 2}
+    target = {str(n): column for n, column in columns.items()} | {"row": whole[3]}
+    rt.load_into(target, {str(n): weight[:, 24 * n] for n in range(256)} | {"row": -stored["w1"][0, :256]}, threads=4)
+    assert torch.equal(whole, (torch.arange(256) * 24 // 512).float().repeat(512, 1).index_fill(0, torch.tensor(3), -1))
+
+
+def test_a_deferred_call_leaves_the_default_dtype_alone(stored, monkeypatch):
+    def convert(w):
+        integers, out = w.int(), w.clone()
+        return {"exp": integers.exp(), "sum": w.sum(0), "count": integers.sum(0), "out": torch.cos(integers, out=out)}
+
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        traced, expected = convert(stored["w3"]), convert(stored["w3"].materialize())
+    finally:
+        torch.set_default_dtype(torch.float32)
+    monkeypatch.delattr(torch, "set_default_dtype")
+    assert_same(rt.load(traced), expected)
+
+
+AFTER_A_FORK = """
+import os, signal, sys, torch, regiontensor as rt
+torch.set_num_threads(2)
+w = rt.open_checkpoint(sys.argv[1])["w1"]
+converted = {"product": w @ w, "sum": w.sum(), "half": torch.cat([w] * 8).half()}
+expected = rt.load(converted)
+(expected["product"] @ expected["product"]).exp()
+if not (child := os.fork()):
+    signal.alarm(60)
+    for threads in None, 1:
+        loaded = rt.load(converted, threads=threads)
+        assert all((loaded[name].numpy() == expected[name].numpy()).all() for name in loaded)
+    os._exit(0)
+sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+
+CTRL_C = """
+import faulthandler, random, signal, sys, threading, torch, regiontensor as rt
+faulthandler.dump_traceback_later(120, exit=True)
+tensors = rt.open_checkpoint(sys.argv[1])
+target = {name: torch.empty(512, 512) for name in tensors}
+plan = rt.RemapLoadPlanner({n: t * 2 + t[0].sum() for n, t in tensors.items()}, threads=4).plan(target)
+plan.execute()
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+chance, interrupts = random.Random(0), 0
+while interrupts < 300:
+    try:
+        signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 5e-3))
+        plan.execute()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    except KeyboardInterrupt:
+        interrupts += 1
+        target["w1"].fill_(-1)
+        for thread in threading.enumerate()[1:]:
+            thread.is_alive() and thread.join()
+        assert (target["w1"] == -1).all(), "a thread wrote after the load had raised"
+assert plan.execute()["w1"].unique().tolist() == [514]
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks, and sends signals")
+@pytest.mark.parametrize("program", [AFTER_A_FORK, CTRL_C], ids=["after a fork", "Ctrl-C"])
+def test_no_hang(stored, tmp_path, program):
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True, timeout=300)
+
+
+def test_nodes_reuse_the_buffers_of_earlier_ones(stored, monkeypatch):
     made, make = [], Buffer.__init__
     monkeypatch.setattr(Buffer, "__init__", lambda *given: made.append(given[1]) or make(*given))
     weights = torch.cat([stored[f"w{index}"] for index in range(12)])

@@ -286,13 +286,3 @@ def test_huge_pages_are_advised_only_within_the_range():
     system.advise_huge_pages(memory.ctypes.data + 1, len(memory) - 2)
     with open("/proc/self/maps") as maps:
         assert f"{memory.ctypes.data + system.PAGE:x}-{memory.ctypes.data + len(memory) - system.PAGE:x}" in maps.read()
-
-
-@linux_only
-def test_core_count_follows_the_affinity():
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, [min(cores)])
-    try:
-        assert system.core_count() == 1
-    finally:
-        os.sched_setaffinity(0, cores)

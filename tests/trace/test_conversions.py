@@ -309,7 +309,9 @@ def test_deferred_results_are_made_once_and_freed_after_their_last_use(opened):
     w = opened(w=real(4, 6))["w"]
     halves = {f"{row}.{half}": part for row in range(4) for half, part in enumerate(watched(w[row]).chunk(2))}
     assert not alive
-    assert first_difference(torch.cat(list(rt.load(halves).values())), real(4, 6).flatten() * 2) is None
+    assert (
+        first_difference(torch.cat(list(rt.load(halves, buffer_size=128).values())), real(4, 6).flatten() * 2) is None
+    )
     assert alive == [0, 0, 0, 0]
 
 

@@ -14,7 +14,7 @@ from regiontensor.dcp.requests import Request, Requests
 from regiontensor.errors import CheckpointError
 from regiontensor.internals import without_overrides
 from regiontensor.plan.destinations import Memory, Room, writable_bytes
-from regiontensor.plan.plan import BUFFER_SIZE, Plan
+from regiontensor.plan.plan import Plan, default_budget
 from regiontensor.plan.schedule import Output
 from regiontensor.regions.blocks import Block
 from regiontensor.regions.deferred import calls_of
@@ -49,7 +49,7 @@ class Delivery:
 
     def __init__(self, outputs: Iterable[Output], metadata: Metadata, **options: Any) -> None:
         self._options = options
-        self._budget = (options["buffer_size"] or BUFFER_SIZE) // 2
+        self._budget = (options["buffer_size"] or default_budget()) // 2
         own, doubtful, placed = [], [], []
         for output in outputs:
             name, value, tensor = output
@@ -109,7 +109,7 @@ class Delivery:
                 resolved.copy_(tensor)
             if request.place is not None:
                 return
-            # Plans start threads of their own, and deferred calls set the default dtype of the whole process.
+            # Plans start threads of their own.
             with self._lock:
                 self._arrive(request, self._staging.pop(request).view(-1))
 

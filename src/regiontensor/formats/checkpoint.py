@@ -133,14 +133,15 @@ def _read_indexed(directory: Directory, index: File, allow_absent: bool) -> Chec
                 "which is current. Add it to the index, or leave it out."
             )
             joined[name] = Source(name, joined[name].shape, joined[name].dtype, Unreadable(reason))
-    if (absent := [name for name in weight_map if name not in joined]) and not allow_absent:
+    agrees = not undecided and len(joined) == len(weight_map)
+    if not agrees and not allow_absent and (absent := [name for name in weight_map if name not in joined]):
         raise CheckpointError(
             f"{index.name} says that {absent[0]!r} is in {weight_map[absent[0]]}, which does not hold it. "
             "They are not of the same save: download or save the checkpoint again."
         )
     # A save may have come between the index and the shards. Old shards then fail when they are read, and new ones
     # that hold just what the index lists are the whole new checkpoint. Otherwise the index must still be current.
-    if undecided or absent or any(file.copied for file in parts):
+    if not agrees or any(file.copied for file in parts):
         index.read_bytes(0, 1)
     joined.files.append(index.base_name)
     for shard, part in held.items():

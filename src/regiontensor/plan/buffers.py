@@ -1,9 +1,9 @@
 """Memory that a thread reuses, since its first touch costs more than a copy."""
 
-import threading
 from collections.abc import Hashable
 from functools import lru_cache, partial
 from math import prod
+from queue import SimpleQueue
 
 import torch
 
@@ -43,8 +43,8 @@ def _view(data: torch.Tensor, dtype: torch.dtype, shape: Shape, strides: Shape, 
     return data.view(dtype).as_strided(shape, strides, offset)
 
 
-class Temporaries(threading.local):
-    """Each thread's own buffers, by name. Unlike new tensors, they are in the cache already."""
+class Temporaries:
+    """Buffers for one thread at a time, by name. Unlike new tensors, they are in the cache already."""
 
     def __init__(self) -> None:
         self._buffers: dict[Hashable, Buffer] = {}
@@ -55,6 +55,25 @@ class Temporaries(threading.local):
         if buffer is None or buffer.size < size:
             buffer = self._buffers[name] = Buffer(size)
         return buffer.view(dtype, shape, strides)
+
+
+class TemporariesPool:
+    """Temporaries for as many threads as there are cores. Any further threads are there to wait for reads."""
+
+    def __init__(self, cores: int) -> None:
+        self._free = [Temporaries() for _ in range(cores)]
+        self._turns: SimpleQueue[None] = SimpleQueue()
+        for _ in range(cores):
+            self._turns.put(None)
+
+    def take(self) -> Temporaries:
+        """Those that were used last, so that no more of them get memory than are used at once."""
+        self._turns.get()
+        return self._free.pop()
+
+    def give_back(self, temporaries: Temporaries) -> None:
+        self._free.append(temporaries)
+        self._turns.put(None)
 
 
 def geometry_for(*operands: torch.Tensor) -> Geometry:

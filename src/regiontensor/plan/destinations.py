@@ -99,6 +99,16 @@ class Memory:
         return tensor
 
 
+class Window(NamedTuple):
+    """Rows of the row-major elements of a file range or a device's tensor, in bytes."""
+
+    destination: FileRange | Memory
+    start: int
+    width: int
+    rows: int = 1
+    pitch: int = 0
+
+
 def prepare(memories: Collection[Memory]) -> None:
     """Check those that were given, and allocate the others."""
     for memory in memories:

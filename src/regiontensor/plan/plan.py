@@ -1,7 +1,7 @@
 """A plan: everything that a load or a save will read and compute, known before any of it is done."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
@@ -11,20 +11,24 @@ import torch
 from regiontensor.algebra.compress import expand
 from regiontensor.algebra.nest import coalesce, select
 from regiontensor.errors import UnsupportedRegionOp
-from regiontensor.internals import without_overrides
+from regiontensor.internals import torch_threads, without_overrides
 from regiontensor.pauses import without_collection
+from regiontensor.plan.batches import Batch, Job, Needs
 from regiontensor.plan.destinations import prepare
-from regiontensor.plan.pool import Pool
-from regiontensor.plan.schedule import Output, Schedule, Stage
+from regiontensor.plan.pool import Limits, Pool
+from regiontensor.plan.schedule import Output, Schedule
 from regiontensor.plan.tasks import Transfer
-from regiontensor.regions.deferred import Call
-from regiontensor.regions.layout import Layout, reach, with_layout
 from regiontensor.regions.sources import Extent, Source
 from regiontensor.storage.file import File
+from regiontensor.storage.resources import core_count, memory_size
 from regiontensor.storage.rows import RowFile
+from regiontensor.storage.system import reuse_temporaries
 from regiontensor.units import counted, size_text
 
-BUFFER_SIZE = 128 << 20
+_SMALLEST_BUDGET, _BUDGET_A_CORE = 128 << 20, 32 << 20
+_WORTH_THREADS = 2 << 20
+_SAMPLES = 8
+_DEVICE_THREADS = 4
 
 Progress = Callable[[int, int], None]
 """Called with the bytes produced so far and in all, from one thread at a time."""
@@ -46,6 +50,18 @@ class Deferred(NamedTuple):
     nbytes: int
 
 
+class _Totals(NamedTuple):
+    bytes_read: int
+    read_count: int
+    job_count: int
+    needs: Needs
+
+
+def default_budget() -> int:
+    """Enough to keep every core busy, and at most a quarter of the memory."""
+    return int(min(max(_SMALLEST_BUDGET, _BUDGET_A_CORE * core_count()), memory_size() / 4))
+
+
 class Plan:
     """The reads and the arithmetic that fill some destinations. Making one reads no tensor data."""
 
@@ -63,24 +79,24 @@ class Plan:
             if number is not None and (not isinstance(number, int) or number < 1):
                 raise ValueError(f"{option} must be a positive integer, not {number!r}.")
         self._finish = finish
-        self._threads, self._buffer_size = threads, buffer_size or BUFFER_SIZE
-        with without_overrides(), without_collection():
-            self._schedule = Schedule(outputs, leaves or {}, self._buffer_size)
+        self._threads, self._cores, self._buffer_size = threads, core_count(), buffer_size or default_budget()
+        with without_overrides(), without_collection(), torch_threads(1):  # lookup tables are computed here
+            self._schedule = Schedule(outputs, leaves or {}, self._buffer_size, self._cores)
         if not allow_deferred and self.deferred:
             operation, line, _ = self.deferred[0]
             raise UnsupportedRegionOp(f"{operation} at {line} needs whole operands, and allow_deferred is False.")
 
     @cached_property
     def deferred(self) -> list[Deferred]:
-        """The operations that need whole operands, in the order that they run."""
-        calls = [stage.call for stage in self._schedule.stages if stage.call]
+        """The operations that need whole operands, in the order that they start."""
+        calls = [node.call for node in self._schedule.nodes if node.call]
         return [Deferred(call.name, call.line, call.nbytes) for call in calls]
 
     @cached_property
     def reads(self) -> list[Read]:
         """Each contiguous range that is read."""
         reads = []
-        for file, position, length, repeats, _ in self._transfers():
+        for file, position, length, repeats, _ in _transfers(job for batch in self._batches() for job in batch.make()):
             positions = expand(position, repeats)
             positions = file.resolve(positions) if isinstance(file, RowFile) else positions
             reads += [Read(file.name, start, length) for start in positions.tolist()]
@@ -89,17 +105,18 @@ class Plan:
     @cached_property
     def files(self) -> set[File]:
         """The files that are read."""
-        files = {transfer.file for transfer in self._transfers()}
+        origins = [source.origin for blocks in self._schedule.blocks for block in blocks for source in block.sources]
+        files = {origin.file for origin in origins if type(origin) is Extent}
         return {file.file if isinstance(file, RowFile) else file for file in files}
 
     @cached_property
     def read_count(self) -> int:
         """`len(reads)`, without making the list."""
-        return sum(transfer.nbytes // transfer.length for transfer in self._transfers())
+        return self._totals.read_count
 
     @cached_property
     def bytes_read(self) -> int:
-        return sum(transfer.nbytes for transfer in self._transfers())
+        return self._totals.bytes_read
 
     @cached_property
     def bytes_needed(self) -> int:
@@ -116,15 +133,16 @@ class Plan:
     @cached_property
     def peak_memory(self) -> int:
         """About the most bytes held besides the destinations: buffers, and deferred operands and results."""
-        held = peak = 0
-        for stage in self._schedule.stages:
-            buffers = [
-                bool(job.destination) * job.nbytes + max(task.scratch + task.working for task in job.tasks)
-                for job in stage.jobs
-            ]
-            peak = max(peak, held + min(sum(buffers), self._buffer_size) + (stage.call.nbytes if stage.call else 0))
-            held += (_size(stage.call.results) if stage.call else 0) - sum(_size(call.results) for call in stage.frees)
-        return peak
+        limits, (_, _, job_count, needs) = self._limits(), self._totals
+        buffers = limits.size_of_buffers(needs, min(limits.threads_for(needs), job_count))
+        uses = Counter([call for node in self._schedule.nodes for call in node.needs])
+        peak, held = min(sum([call.nbytes for call in uses]), limits.deferred), 0
+        for node in self._schedule.nodes:
+            if node.call:
+                peak, held = max(peak, held + node.call.nbytes), held + node.call.result_bytes
+            uses.subtract(node.needs)
+            held -= sum([call.result_bytes for call in node.needs if not uses[call]])
+        return min(buffers, limits.buffers) + peak
 
     def explain(self) -> str:
         """What the plan will do, for people."""
@@ -151,74 +169,80 @@ class Plan:
         schedule = self._schedule
         for absent in schedule.locator.absent:
             absent.open()
-        total = progress and sum(job.nbytes for stage in schedule.stages if not stage.call for job in stage.jobs)
         done = 0
 
         def finished(nbytes: int) -> None:
             nonlocal done
-            assert progress is not None and total is not None
-            progress(done := done + nbytes, total)
+            assert progress is not None
+            progress(done := done + nbytes, schedule.nbytes)
 
-        results: dict[Call, list[torch.Tensor]] = {}
-        memories = schedule.memories
+        memories = schedule.memories.values()
         with without_overrides():
             try:
                 with without_collection():
-                    prepare(memories.values())
-                with Pool(results, self._threads, self._buffer_size) as pool:
-                    for stage in schedule.stages:
-                        prepare(stage.arguments)
-                        pool.run(stage.jobs, finished if progress and not stage.call else None)
-                        if stage.call:
-                            results[stage.call] = _run_call(stage.call, stage)
-                        for call in stage.frees:
-                            del results[call]
-                loaded = {name: memory.tensor for name, memory in memories.items()}
+                    prepare(memories)
+                for device in self._gpus:
+                    torch.cuda.synchronize(device)  # our streams must not overtake work on the destinations
+                reuse_temporaries()
+                Pool(schedule.nodes, self._limits(), progress and finished, bool(self._gpus)).run()
+                loaded = {name: memory.tensor for name, memory in schedule.memories.items()}
             finally:
-                torch.autograd.graph.increment_version([m.given for m in memories.values() if m.given is not None])
-                for memory in memories.values():
+                torch.autograd.graph.increment_version([each.given for each in memories if each.given is not None])
+                for memory in *memories, *[memory for node in schedule.nodes for memory in node.arguments]:
                     if hasattr(memory, "tensor"):
                         memory.release()
         if self._finish is not None:
             self._finish(loaded)
         return loaded
 
-    def _transfers(self) -> Iterator[Transfer]:
-        stages = self._schedule.stages
-        return (transfer for stage in stages for job in stage.jobs for task in job.tasks for transfer in task.transfers)
+    @cached_property
+    def _gpus(self) -> list[torch.device]:
+        devices = {memory.device for memory in self._schedule.memories.values()}
+        return [device for device in devices if device.type == "cuda"]
+
+    def _limits(self) -> Limits:
+        deferred = self._buffer_size // 2 if self.deferred else 0
+        threads = self._threads or max(self._useful_threads(), _DEVICE_THREADS if self._gpus else 1)
+        return Limits(threads, self._cores, self._buffer_size - deferred, deferred)
+
+    def _useful_threads(self) -> int:
+        """One for each core, or more where reads wait for a disk or a network."""
+        blocks = self._schedule.blocks
+        sampled = [each[:: len(each) // _SAMPLES + 1] for each in blocks[:: len(blocks) // _SAMPLES + 1]]
+        places = [
+            (source.origin.file, source.origin.position + start * source.dtype.itemsize)
+            for each in sampled
+            for nest, sources, _ in each
+            for source, start in zip(sources, nest.starts[1:])
+            if type(source.origin) is Extent
+        ]
+        nbytes = self._schedule.nbytes + sum([each.nbytes for each in self.deferred])
+        if nbytes < _WORTH_THREADS and not any(file.remote for file, _ in places):
+            return 1
+        return max([self._cores, *[file.concurrency(at) for file, at in places[:: len(places) // _SAMPLES + 1]]])
+
+    def _batches(self) -> Iterator[Batch]:
+        return (batch for node in self._schedule.nodes for batch in node.batches)
+
+    @cached_property
+    def _totals(self) -> _Totals:
+        """Only one batch of each signature is spelt out."""
+        repeats: Counter[Hashable] = Counter()
+        examples = {}
+        for batch in self._batches():
+            examples[key := batch.signature or id(batch)] = batch
+            repeats[key] += 1
+        bytes_read = read_count = job_count = 0
+        needs = Needs()
+        with without_overrides():
+            for key, batch in examples.items():
+                for job in batch.make():
+                    needs, job_count = needs.including(job), job_count + repeats[key]
+                    for transfer in _transfers([job]):
+                        bytes_read += (nbytes := transfer.nbytes * repeats[key])
+                        read_count += nbytes // transfer.length
+        return _Totals(bytes_read, read_count, job_count, needs)
 
 
-def _size(layouts: Sequence[Layout]) -> int:
-    return sum(reach(layout) * layout.dtype.itemsize for layout in layouts)
-
-
-def _run_call(call: Call, stage: Stage) -> list[torch.Tensor]:
-    arguments = [
-        with_layout(memory.release(), argument.layout) for memory, argument in zip(stage.arguments, call.arguments)
-    ]
-    with torch.no_grad(), torch.autocast("cpu", enabled=False), _default_dtype(call.default_dtype):
-        try:
-            computed = call.function(*arguments)
-        except Exception as error:
-            raise RuntimeError(f"{call.name} at {call.line} failed when it ran: {error}") from error
-        results = []
-        for tensor, (shape, strides, _, dtype, _, _) in zip(computed, call.results, strict=True):
-            if (tensor.shape, tensor.dtype) != (shape, dtype) or tensor.layout != torch.strided:
-                raise UnsupportedRegionOp(
-                    f"{call.name} at {call.line} gave {tensor.dtype} {list(tensor.shape)}, "
-                    f"though torch foretold {dtype} {list(shape)}."
-                )
-            if tensor.stride() != strides or tensor.is_conj() or tensor.is_neg():
-                tensor = torch.empty_strided(shape, strides, dtype=dtype).copy_(tensor)
-            results.append(tensor)
-    return results
-
-
-@contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
+def _transfers(jobs: Iterable[Job]) -> Iterator[Transfer]:
+    return (transfer for job in jobs for task in job.tasks for transfer in task.transfers)

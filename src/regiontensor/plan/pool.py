@@ -1,139 +1,229 @@
-"""Running jobs on threads."""
+"""Running a plan's graph on threads, within a budget of memory."""
 
+import heapq
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
-from regiontensor.internals import one_torch_thread, rest_torch_threads
-from regiontensor.plan.buffers import Temporaries
-from regiontensor.plan.tasks import Tile
-from regiontensor.plan.threads import Team
-from regiontensor.plan.windows import DeviceRange
-from regiontensor.plan.worker import Job, Worker
+from regiontensor.internals import torch_threads
+from regiontensor.plan.batches import Job, Needs
+from regiontensor.plan.buffers import TemporariesPool
+from regiontensor.plan.calls import run_call
+from regiontensor.plan.destinations import prepare
+from regiontensor.plan.schedule import Node
+from regiontensor.plan.worker import Worker
 from regiontensor.regions.deferred import Call
 from regiontensor.storage.rate_limits import interrupt_waits
-from regiontensor.storage.system import core_count, reuse_temporaries
 
-_WORTH_THREADS = 2 << 20
-_SAMPLES = 8
-_DEVICE_THREADS = 4
+_CALLS_AT_ONCE = 2
+"""Each runs on as many threads as in eager, since their number can change how a sum is rounded."""
+
+
+class Limits(NamedTuple):
+    threads: int
+    cores: int
+    buffers: int
+    """Bytes for the buffers of all threads."""
+
+    deferred: int
+    """Bytes for the operands and results of deferred calls. One that needs more runs when all before it is done."""
+
+    def threads_for(self, needs: Needs) -> int:
+        """How many can have the buffers that they need. One always may."""
+        each = needs.scratch + needs.staging + needs.hoarded
+        computing = self.buffers // max(each + needs.working, 1)
+        waiting = (self.buffers - self.cores * needs.working) // max(each, 1)
+        return max(min(self.threads, computing if computing < self.cores else waiting), 1)
+
+    def size_of_buffers(self, needs: Needs, threads: int) -> int:
+        return threads * (needs.scratch + needs.staging + needs.hoarded) + min(threads, self.cores) * needs.working
 
 
 class Pool:
-    """The threads and buffers of one run of a plan. `results` holds those of the deferred calls that jobs read."""
+    """One run. Nodes are admitted in their order as memory allows, and run when those that they wait for are done.
 
-    def __init__(self, results: Mapping[Call, list[torch.Tensor]], threads: int | None, buffer_size: int) -> None:
-        self._results, self._threads, self._buffer_size = results, threads, buffer_size
-        self._temporaries = Temporaries()
-        self._workers = [Worker(results, self._temporaries)]
-        self._helpers: list[Team] = []
-        """A thread for each worker but the first. Temporaries stay with a thread, so stages use the same few."""
-        self._computers = Team(0)
-        reuse_temporaries()
+    Args:
+        finished: Called with the bytes that a job has put into destinations, from one thread at a time.
+        pinned: Whether the staging buffers are for a GPU.
+    """
 
-    def __enter__(self) -> "Pool":
-        return self
+    def __init__(
+        self, nodes: Sequence[Node], limits: Limits, finished: Callable[[int], None] | None, pinned: bool
+    ) -> None:
+        self._limits, self._finished, self._pinned = limits, finished, pinned
+        self._results: dict[Call, list[torch.Tensor]] = {}
+        self._temporaries = TemporariesPool(limits.cores)
+        self._torch_threads = torch.get_num_threads()
+        self._changed = threading.Condition()
+        """Guards all that follows."""
+        self._unadmitted = deque(enumerate(nodes))
+        self._held = 0
+        self._uses = Counter([call for node in nodes for call in node.needs])
+        self._awaited: dict[Node, int] = {}
+        """For each admitted node that is not done: the nodes that it waits for, and later its unfinished jobs."""
+        self._waiting: dict[Node, list[tuple[int, Node]]] = {}
+        self._running: list[tuple[tuple[int, int], Node, Iterator[Job]]] = []
+        self._next: tuple[Node, Job] | None = None
+        self._calls: deque[Node] = deque()
+        self._needs, self._allowed = Needs(), limits.threads
+        self._threads: list[threading.Thread] = []
+        self._idle = 0
+        self._stopped = False
+        self._error: BaseException | None = None
 
-    def __exit__(self, error_type: object, *_: object) -> None:
-        if error_type is KeyboardInterrupt:
-            interrupt_waits()
-        for team in *self._helpers, self._computers:
-            team.close()
-
-    def run(self, jobs: Sequence[Job], finished: Callable[[int], None] | None) -> None:
-        """Returns, or raises the first failure, only when no thread is writing any more.
-
-        An interrupt may leave an errand running, which leaving the pool waits for.
-        """
-        if not jobs:
+    def run(self) -> None:
+        """Returns, or raises the first failure, only when no thread is writing any more."""
+        self._admit()
+        # A call needs a new thread: in a forked child, the OpenMP threads of the one that forked are gone.
+        if self._limits.threads == 1 and not self._uses:
+            self._work(0)
             return
-        scratch = max([task.scratch for job in jobs for task in job.tasks])
-        staging = max([job.nbytes for job in jobs if job.destination], default=0)
-        devices = {job.destination.memory.device for job in jobs if isinstance(job.destination, DeviceRange)}
-        gpus = [device for device in devices if device.type == "cuda"]
-        for device in gpus:
-            # Our streams must not overtake work that is queued on the destinations.
-            torch.cuda.synchronize(device)
-        threads = self._threads or max(_useful_threads(jobs), _DEVICE_THREADS if gpus else 1)
-        working = max([task.working for job in jobs for task in job.tasks])
-        # Counting the cores for the first time takes a tenth of a small load.
-        computing = min(core_count(), self._fitting(2 * working)) if threads > 1 else 1
-        threads = min(threads, len(jobs), self._fitting(scratch + staging, computing * working))
-        self._staff(threads, scratch + staging, computing * working)
-        remaining, lock, stopped = iter(jobs), threading.Lock(), False
-        compute = self._handing_over(computing) if working and threads > computing else Worker.compute
+        # This thread only waits, so Ctrl-C cannot land in the middle of a step, or leave a lock taken.
+        first_ended, began = threading.Lock(), []
+        first_ended.acquire()
 
-        def work(worker: Worker) -> None:
-            nonlocal stopped
+        def first() -> None:
+            began.append(True)
             try:
-                worker.reserve(scratch, staging, bool(gpus))
-                with _as_a_worker():
-                    while not stopped:
-                        with lock:
-                            job = next(remaining, None)
-                        if job is None:
-                            return
-                        worker.run(job, compute)
-                        if finished is not None:
-                            with lock:
-                                finished(job.nbytes)
+                self._serve(0)
+                for thread in self._threads:  # the list grows only while one in it is alive
+                    thread.join()
             finally:
-                stopped = True
+                first_ended.release()
 
-        if threads > 1:
-            rest_torch_threads()
-        others = []
+        thread = threading.Thread(target=first, name="regiontensor")
         try:
-            for helper, worker in zip(self._helpers, self._workers[1:threads]):
-                others.append(helper.submit(partial(work, worker)))
-            work(self._workers[0])
+            thread.start()
+            with first_ended:
+                pass
         except KeyboardInterrupt:
             interrupt_waits()
             raise
         finally:
-            stopped = True
-            for other in others:
-                other.wait()
-        for other in others:
-            other.finish()
+            self._stopped = True
+            if began:  # otherwise it finds the pool stopped before it writes
+                with first_ended:
+                    thread.join()
+        if self._error is not None:
+            error, self._error = self._error, None
+            raise error
 
-    def _staff(self, threads: int, each: int, taken: int) -> None:
-        """Have workers for `threads`, which need `each` bytes. Others stay for later stages, if their buffers fit."""
-        while len(self._workers) < threads:
-            self._workers.append(Worker(self._results, self._temporaries))
-            self._helpers.append(Team(1))
-        held = taken + sum([max(worker.size, each * (index < threads)) for index, worker in enumerate(self._workers)])
-        while held > self._buffer_size and len(self._workers) > threads:
-            held -= self._workers.pop().size
-            self._helpers.pop().close()
+    def _serve(self, number: int) -> None:
+        try:
+            self._work(number)
+        except BaseException as error:
+            self._error, self._stopped = self._error or error, True
+        finally:
+            with self._changed:
+                self._changed.notify_all()
 
-    def _handing_over(self, computing: int) -> Callable[[Worker, list[Tile]], None]:
-        """Temporaries stay with the thread that made them, so threads that are there to wait for reads make none."""
-        if computing != self._computers.size:
-            self._computers.close()
-            self._computers = Team(computing)
-        return lambda worker, tiles: self._computers.submit(partial(_as_a_worker()(worker.compute), tiles)).finish()
+    def _work(self, number: int) -> None:
+        worker = Worker(self._results, self._temporaries, self._pinned)
+        with torch.inference_mode(), torch.autocast("cpu", enabled=False), torch_threads(1):
+            while taken := self._take(number):
+                node, job = taken
+                if job is None:
+                    assert node.call is not None
+                    with torch_threads(self._torch_threads):
+                        self._results[node.call] = run_call(node.call, [each.release() for each in node.arguments])
+                    with self._changed:
+                        self._finish(node)
+                else:
+                    worker.run(job, self._needs)
+                    with self._changed:
+                        if self._finished is not None and node.call is None:
+                            self._finished(job.nbytes)
+                        self._count_down(node)
 
-    def _fitting(self, size: int, taken: int = 0) -> int:
-        """How many threads can each have `size` bytes. One always may."""
-        return max((self._buffer_size - taken) // max(size, 1), 1)
+    def _take(self, number: int) -> tuple[Node, Job | None] | None:
+        """A job or a call for the thread with this number. None when it is to end."""
+        with self._changed:
+            while not self._stopped:
+                self._make_next()
+                if number >= self._allowed or not self._awaited:
+                    break
+                taken: tuple[Node, Job | None] | None
+                if self._calls and number < _CALLS_AT_ONCE:
+                    taken = self._calls.popleft(), None
+                else:
+                    taken, self._next = self._next, None
+                if taken:
+                    self._make_next()
+                    if self._next or self._calls:
+                        self._recruit()
+                    return taken
+                self._idle += 1
+                self._changed.wait()
+                self._idle -= 1
+        return None
 
+    def _recruit(self) -> None:
+        if self._idle:
+            self._changed.notify_all()
+        elif (number := 1 + len(self._threads)) < self._allowed:
+            thread = threading.Thread(target=self._serve, args=[number], name="regiontensor")
+            thread.start()
+            self._threads.append(thread)
 
-@contextmanager
-def _as_a_worker() -> Iterator[None]:
-    with torch.inference_mode(), torch.autocast("cpu", enabled=False), one_torch_thread():
-        yield
+    def _make_next(self) -> None:
+        while self._next is None and self._running:
+            _, node, jobs = self._running[0]
+            if (job := next(jobs, None)) is None:
+                heapq.heappop(self._running)
+                self._count_down(node)
+            else:
+                self._next = node, job
+                self._awaited[node] += 1
+                if (needs := self._needs.including(job)) != self._needs:
+                    self._needs, self._allowed = needs, self._limits.threads_for(needs)
 
+    def _admit(self) -> None:
+        while self._unadmitted:
+            index, node = self._unadmitted[0]
+            size = node.call.nbytes if node.call else 0
+            if size and self._awaited and self._held + size > self._limits.deferred:
+                return
+            self._unadmitted.popleft()
+            self._held += size
+            earlier = [each for each in node.after if each in self._awaited]
+            self._awaited[node] = len(earlier)
+            for each in earlier:
+                self._waiting.setdefault(each, []).append((index, node))
+            if not earlier:
+                self._start(index, node)
 
-def _useful_threads(jobs: Sequence[Job]) -> int:
-    """One for each core, or more where reads wait for a disk or a network."""
-    if len(jobs) < 2:
-        return 1
-    sampled = jobs[:: max(len(jobs) // _SAMPLES, 1)]
-    transfers = [task.transfers[0] for job in sampled for task in job.tasks[:1] if task.transfers]
-    if sum([job.nbytes for job in jobs]) < _WORTH_THREADS and not any(transfer.file.remote for transfer in transfers):
-        return 1
-    return max([core_count(), *[transfer.file.concurrency(transfer.position) for transfer in transfers]])
+    def _start(self, index: int, node: Node) -> None:
+        with torch.inference_mode(False):  # a call may write to its operands
+            prepare(node.arguments)
+        self._awaited[node] = 1  # until all its jobs are made
+        # Calls come first, so that other work overlaps them, and then what lets go of their results.
+        rank = 0 if node.call else 1 if node.needs else 2
+        heapq.heappush(self._running, ((rank, index), node, (job for each in node.batches for job in each.make())))
+
+    def _count_down(self, node: Node) -> None:
+        self._awaited[node] -= 1
+        if not self._awaited[node]:
+            if node.call:
+                self._calls.append(node)
+                self._changed.notify_all()
+            else:
+                self._finish(node)
+
+    def _finish(self, node: Node) -> None:
+        del self._awaited[node]
+        if node.call:
+            self._held -= node.call.nbytes - node.call.result_bytes
+        for call in node.needs:
+            self._uses[call] -= 1
+            if not self._uses[call]:
+                del self._results[call]
+                self._held -= call.result_bytes
+        for index, waiting in self._waiting.pop(node, ()):
+            self._awaited[waiting] -= 1
+            if not self._awaited[waiting]:
+                self._start(index, waiting)
+        self._admit()
+        self._changed.notify_all()

@@ -52,6 +52,9 @@ class Program(NamedTuple):
     working: int = 0
     """About how many bytes of temporaries a thread holds for each element of a tile."""
 
+    allocates: bool = False
+    """Whether some step makes its own result."""
+
     def run(self, reads: Sequence[torch.Tensor], destination: torch.Tensor, temporaries: Temporaries) -> torch.Tensor:
         """The result, which may be `destination` itself."""
         registers: list[Any] = list(reads)
@@ -95,10 +98,10 @@ def program(
         instructions = tuple(earlier)
     steps = _steps(instructions, len(reads), dtype)
     buffers = len({step.buffer for step in steps if step.write})
-    if not all(step.write or step.operation.name in ("view", "constant", "check") for step in steps):
+    if allocates := not all(step.write or step.operation.name in ("view", "constant", "check") for step in steps):
         buffers = HOARDED + len({step.buffer for step in steps})
     widest = max([step.operation.dtype.itemsize for step in steps], default=0)
-    return Program(steps, reads, dtype, False, itemsize, buffers * widest + INDEX_BYTES * looks_up)
+    return Program(steps, reads, dtype, False, itemsize, buffers * widest + INDEX_BYTES * looks_up, allocates)
 
 
 def _steps(instructions: Sequence[Instruction], first: int, dtype: torch.dtype) -> tuple[Step, ...]:

@@ -1,6 +1,5 @@
-"""The order of a plan's work: each deferred call runs just before its first use, and is freed after its last."""
+"""A plan's graph: which batches wait for which deferred calls, and an order that frees their results early."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,58 +9,79 @@ import torch
 from regiontensor.algebra.cover import covers
 from regiontensor.algebra.nest import Nest, count, from_fields
 from regiontensor.errors import UnsupportedRegionOp
+from regiontensor.plan.batches import Batch, batches
 from regiontensor.plan.destinations import Destination, FileRange, Fresh, Memory, room_of
 from regiontensor.plan.locate import Locator
-from regiontensor.plan.tasks import RUN, TILE, Piece, tasks
-from regiontensor.plan.windows import Window, windows
-from regiontensor.plan.worker import Job
+from regiontensor.plan.overlaps import depths
+from regiontensor.plan.tasks import RUN, TILE, Piece
+from regiontensor.plan.windows import Staged, by_calls, window_batches
 from regiontensor.regions.blocks import Block, Contents
 from regiontensor.regions.deferred import Call, calls_of, in_dependency_order
-from regiontensor.regions.layout import layout_of, reach, row_major
+from regiontensor.regions.layout import layout_of, row_major
 from regiontensor.regions.sources import Source
 from regiontensor.regions.values import Value
 
 Output = tuple[str, Value, Destination]
 _CPU = torch.device("cpu")
-_FEWEST_JOBS = 8 * (os.cpu_count() or 1)
+_JOBS_A_CORE = 8
+_SMALLEST_TILE, _MOST_SMALL_TILES = 4096, 100_000
+"""Tiny tiles serve tests on tiny tensors. On large ones they would take hours."""
 
 
-@dataclass(slots=True)
-class Stage:
-    """Jobs that may run at once. If there is a `call`, they fill its `arguments`, and it runs after them."""
+@dataclass(slots=True, eq=False)
+class Node:
+    """Batches that may run at once. If there is a `call`, they fill its `arguments`, and it runs after them."""
 
-    jobs: list[Job]
+    batches: list[Batch]
     needs: tuple[Call, ...]
+    """The calls whose results it reads."""
+
+    after: list["Node"]
     call: Call | None = None
     arguments: list[Memory] = field(default_factory=list)
-    frees: list[Call] = field(default_factory=list)
 
 
 class Schedule:
-    def __init__(self, outputs: Iterable[Output], leaves: Mapping[str, Source], buffer_size: int) -> None:
+    def __init__(self, outputs: Iterable[Output], leaves: Mapping[str, Source], buffer_size: int, cores: int) -> None:
         self.locator = Locator(leaves)
-        self.stages: list[Stage] = []
+        self.nodes: list[Node] = []
+        """Each comes after those that it waits for."""
         self.memories: dict[str, Memory] = {}
         """In the order of the outputs."""
         self.blocks: list[list[Block]] = []
         """All that the plan evaluates, located."""
+        outputs = list(outputs)
+        self.nbytes = sum([value.nbytes for _, value, _ in outputs])
         self._largest_window = max(buffer_size // 4, 1)
         self._tile_size = min(TILE, max(buffer_size // 16, 1))
+        self._job_size = min(RUN, self.nbytes // (_JOBS_A_CORE * cores))
+        self._of_call: dict[Call, Node] = {}
         self._scheduled: set[Call] = set()
         self._last_checked: object = None
-        layers = _layers(outputs := list(outputs))
-        for layer in layers:
-            self._add(layer)
-        if len(layers) > 1:
+        given = {n: tensor for n, (_, _, tensor) in enumerate(outputs) if type(tensor) not in (Fresh, FileRange)}
+        if depth := depths(given):  # type: ignore[arg-type]
+            layers: defaultdict[int, list[Output]] = defaultdict(list)
+            for index, output in enumerate(outputs):
+                layers[depth.get(index, 0)].append(output)
+            earlier: list[Node] = []
+            for level in sorted(layers):
+                self.nodes.append(barrier := Node([], (), earlier))
+                earlier = [barrier, *self._add(layers[level], [barrier])]
             self.memories = {name: self.memories[name] for name, _, _ in outputs if name in self.memories}
-        last_uses = {call: stage for stage in self.stages for call in stage.needs}
-        for call, stage in last_uses.items():
-            stage.frees.append(call)
+        else:
+            self._add(outputs, [])
+        moved = self.nbytes + sum([call.nbytes for call in self._of_call])
+        if self._tile_size < _SMALLEST_TILE and moved > self._tile_size * _MOST_SMALL_TILES:
+            raise ValueError(
+                f"buffer_size={buffer_size} would cut {moved:,} bytes into pieces of {self._tile_size}. "
+                f"It counts bytes: give at least {16 * _SMALLEST_TILE}, or leave it out."
+            )
 
-    def _add(self, outputs: list[Output]) -> None:
+    def _add(self, outputs: list[Output], after: list[Node]) -> list[Node]:
+        """Gives the nodes that write `outputs`."""
         plain: list[Piece] = []
         pieces: dict[tuple[Call, ...], list[Piece]] = {(): plain}
-        staged: list[tuple[FileRange | Memory, Contents]] = []
+        staged: dict[tuple[Call, ...], list[Staged]] = {(): []}
         for name, value, destination in outputs:
             shape, _, _, dtype, _, _ = value.layout
             if type(destination) is not FileRange:
@@ -84,44 +104,33 @@ class Schedule:
                         pieces.setdefault(calls_of([block]), []).append(Piece(memory, dtype, [block]))
                     continue
             layout, end, target, _, _ = room_of(row_major(shape, dtype))
-            contents = Contents(
-                self._checked(name, value.blocks_at(layout.strides), target), end // dtype.itemsize, dtype
-            )
-            staged.append((destination if type(destination) is FileRange else memory, contents))
-        grouped: dict[tuple[Call, ...], list[Window]] = {}
-        for window in windows(sorted(staged, key=_file_order), self._largest_window):
-            grouped.setdefault(window.needs, []).append(window)
-        for needs in _by_shared_calls(list(pieces | grouped)):
+            size, place = end // dtype.itemsize, destination if type(destination) is FileRange else memory
+            contents = Contents(self._checked(name, value.blocks_at(layout.strides), target), size, dtype)
+            if self.locator.met_calls:
+                for needs, part in by_calls(place, contents):
+                    staged.setdefault(needs, []).append(part)
+            else:
+                staged[()].append(from_fields(Staged, (place, contents, range(size))))
+        added = []
+        for needs in _by_shared_calls(list(pieces | staged)):
             for call in in_dependency_order(needs, self._scheduled):
                 self._add_call(call)
-            jobs = self._jobs(pieces.get(needs, []))
-            jobs += [
-                Job(tasks(own, self._tile_size), nbytes, place) for place, nbytes, own, _ in grouped.get(needs, [])
-            ]
-            self.stages.append(Stage(jobs, needs))
+            own = batches(pieces.get(needs, []), self._tile_size, self._job_size)
+            own += window_batches(staged.get(needs, []), self._largest_window, self._tile_size)
+            added.append(Node(own, needs, [*after, *map(self._of_call.__getitem__, needs)]))
+            self.nodes.append(added[-1])
+        return added
 
     def _add_call(self, call: Call) -> None:
-        name = f"an operand of {call.name} at {call.line}"
+        name, needs = f"an operand of {call.name} at {call.line}", call.needs
         memories = [Memory(argument.filled, _CPU) for argument in call.arguments]
         pieces = [
             Piece(memory, argument.layout.dtype, self._checked(name, argument.blocks, memory.room.footprint))
             for memory, argument in zip(memories, call.arguments)
         ]
-        self.stages.append(Stage(self._jobs(pieces), call.needs, call, memories))
-
-    def _jobs(self, pieces: list[Piece]) -> list[Job]:
-        """Neighbouring tasks share a job: it opens their file once, and two threads do not both zero a new page."""
-        found = tasks(pieces, self._tile_size)
-        limit = min(RUN, sum([task.nbytes for task in found]) // _FEWEST_JOBS)
-        jobs: list[Job] = []
-        for task in found:
-            waits = any(transfer.file.remote for transfer in task.transfers[:1])
-            if jobs and not waits and jobs[-1].nbytes + task.nbytes <= limit:
-                jobs[-1].tasks.append(task)
-                jobs[-1] = Job(jobs[-1].tasks, jobs[-1].nbytes + task.nbytes)
-            else:
-                jobs.append(Job([task], task.nbytes))
-        return jobs
+        own = batches(pieces, self._tile_size, min(RUN, call.nbytes // _JOBS_A_CORE))
+        self._of_call[call] = node = Node(own, needs, [self._of_call[needed] for needed in needs], call, memories)
+        self.nodes.append(node)
 
     def _checked(self, name: str, blocks: list[Block], target: Nest | None) -> list[Block]:
         """The located blocks, once it is certain that they write each address of `target` exactly once."""
@@ -164,30 +173,3 @@ def _by_shared_calls(groups: list[tuple[Call, ...]]) -> Iterator[tuple[Call, ...
             yield item
             for call in in_dependency_order(item, started):
                 pending += reversed(users[call])
-
-
-def _file_order(output: tuple[FileRange | Memory, Contents]) -> tuple[str, int]:
-    return (output[0].output.name, output[0].position) if isinstance(output[0], FileRange) else ("", 0)
-
-
-def _layers(outputs: list[Output]) -> list[list[Output]]:
-    """Outputs in groups to run one after another, so that the last wins where destinations share memory."""
-    ranges = sorted(
-        (tensor.data_ptr(), index, tensor)
-        for index, (_, _, tensor) in enumerate(outputs)
-        if type(tensor) is not Fresh and isinstance(tensor, torch.Tensor)
-    )
-    clusters: list[list[int]] = []
-    end = 0
-    for start, index, tensor in ranges:
-        if start >= end:
-            clusters.append([])
-        clusters[-1].append(index)
-        end = max(end, start + reach(layout_of(tensor)) * tensor.dtype.itemsize)
-    depths = {index: depth for cluster in clusters for depth, index in enumerate(sorted(cluster)) if depth}
-    if not depths:
-        return [outputs]
-    layers: list[list[Output]] = [[] for _ in range(1 + max(depths.values()))]
-    for index, output in enumerate(outputs):
-        layers[depths.get(index, 0)].append(output)
-    return layers

@@ -30,10 +30,10 @@ def _transposed(result: torch.Tensor, temporaries: Temporaries) -> torch.Tensor:
     split = order.index(result.ndim - 1) + 1
     outer, inner = stored.shape[:split], stored.shape[split:]
     rows, columns = outer.numel(), inner.numel()
-    turned = temporaries.view("turned", result.dtype, (columns, rows), (rows, 1))
+    transposed = temporaries.view("transposed", result.dtype, (columns, rows), (rows, 1))
     if columns >= _SHORTEST_TRANSPOSED and (transpose := transposer(result.itemsize)):
-        transpose(rows, columns, stored.data_ptr(), columns, turned.data_ptr(), rows)
+        transpose(rows, columns, stored.data_ptr(), columns, transposed.data_ptr(), rows)
     else:
-        turned.copy_(stored.view(rows, columns).t())
+        transposed.copy_(stored.view(rows, columns).t())
     order = order[split:] + order[:split]
-    return turned.view(*inner, *outer).permute([order.index(dimension) for dimension in range(result.ndim)])
+    return transposed.view(*inner, *outer).permute([order.index(dimension) for dimension in range(result.ndim)])

@@ -2,8 +2,7 @@
 
 import sys
 from bisect import bisect
-from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from collections.abc import Iterator
 from math import prod
 from operator import itemgetter
 from typing import NamedTuple
@@ -12,11 +11,10 @@ import numpy as np
 import torch
 
 from regiontensor.algebra.compress import expand
-from regiontensor.algebra.nest import Nest, count
+from regiontensor.algebra.nest import count
 from regiontensor.plan.destinations import Memory
 from regiontensor.plan.programs import HOARDED, Program, program
 from regiontensor.plan.tiles import Input, Tiling, tiles, tiling_of, transposes
-from regiontensor.plan.weaving import woven
 from regiontensor.regions.blocks import Block
 from regiontensor.regions.sources import Extent, Source
 from regiontensor.storage.file import File, Positions
@@ -29,7 +27,7 @@ RUN = 8 << 20
 """Bytes read straight into place at once: few calls, yet enough tasks to balance the threads."""
 
 _ALIGNMENT = 64
-_MOST_SHARED = 4
+MOST_SHARED = 4
 _MOST_WORKING = 6
 """Tiles shrink where their temporaries would take more than this many, so that enough threads fit the budget."""
 
@@ -106,6 +104,9 @@ class Task(NamedTuple):
     working: int = 0
     """Bytes that computing its tiles takes, besides the scratch buffer."""
 
+    hoards: bool = False
+    """Whether those stay with the thread afterwards, since torch allocated them."""
+
 
 class _Fetch(NamedTuple):
     """What a tile needs from a file, before it has a place in the scratch buffer."""
@@ -121,40 +122,12 @@ class _Fetch(NamedTuple):
     read: int
 
 
-_Run = tuple[int, int, int, File, Memory | None, int, torch.dtype, Block]
+Placed = tuple[Memory | None, torch.dtype, Block]
+Run = tuple[int, int, int, File, Memory | None, int, torch.dtype, Block]
 
 
-def tasks(pieces: Iterable[Piece], tile_size: int) -> list[Task]:
-    """Tasks that write all of `pieces`, whose sources are located."""
-    runs: list[_Run] = []
-    others: list[tuple[Memory | None, torch.dtype, Block]] = []
-    for memory, dtype, blocks in pieces:
-        itemsize, left = dtype.itemsize, []
-        for block in blocks:
-            nest, sources, expression = block
-            if len(sources) == 1 and type(extent := sources[0].origin) is Extent and (length := _run_length(nest)):
-                if expression is None or program(expression, (sources[0].dtype,), dtype).copies:
-                    (start, address), (file, position) = nest.starts, extent
-                    position += address * itemsize
-                    runs.append((id(file), position, length * itemsize, file, memory, start * itemsize, dtype, block))
-                    continue
-            left.append(block)
-        if left:
-            others += [(memory, own, block) for own, part in woven(left, dtype) for block in part]
-    runs.sort(key=itemgetter(1))
-    runs.sort(key=itemgetter(0))  # two sorts of integers are faster than one of pairs
-    # Bytes that several outputs share are read once, through the scratch buffer.
-    shared = {
-        each
-        for index, (before, run) in enumerate(pairwise(runs))
-        if before[1] == run[1] and before[:3] == run[:3]
-        for each in (index, index + 1)
-    }
-    if shared:
-        others += [(runs[index][4], *runs[index][6:]) for index in sorted(shared)]
-        runs = [run for index, run in enumerate(runs) if index not in shared]
-    found = list(_straight(runs))
-    buffered = []
+def tiled_tasks(others: list[Placed], tile_size: int) -> list[Task]:
+    found, buffered = [], []
     for memory, dtype, block in others:
         if ordered := _in_file_order(memory, dtype, block, tile_size):
             found += ordered
@@ -169,17 +142,10 @@ def tasks(pieces: Iterable[Piece], tile_size: int) -> list[Task]:
                 largest = max(fetches, key=itemgetter(4)) if fetches else (0, 0, 0)
                 buffered.append((*largest[:3], size, tile, fetches))
     buffered.sort(key=itemgetter(0, 1))
-    return found + list(_batches(buffered, tile_size))
+    return found + list(_buffered_tasks(buffered, tile_size))
 
 
-def _run_length(nest: Nest) -> int:
-    loops = nest.loops
-    if not loops:
-        return 1
-    return loops[0].length if len(loops) == 1 and loops[0].steps == (1, 1) else 0
-
-
-def _straight(runs: list[_Run]) -> Iterator[Task]:
+def direct_tasks(runs: list[Run]) -> Iterator[Task]:
     """Tasks that read sorted runs straight into place, with one call for those that are neighbours."""
     transfers: list[Transfer] = []
     targets: list[Target] = []
@@ -262,7 +228,7 @@ def _tiles(
         yield tile, fetches
 
 
-def _batches(buffered: list[tuple[int, int, int, int, Tile, list[_Fetch]]], tile_size: int) -> Iterator[Task]:
+def _buffered_tasks(buffered: list[tuple[int, int, int, int, Tile, list[_Fetch]]], tile_size: int) -> Iterator[Task]:
     """Tasks of sorted tiles. Small tiles go together, and so do tiles that read the same bytes."""
     batch: list[Tile] = []
     fetches: list[_Fetch] = []
@@ -273,7 +239,7 @@ def _batches(buffered: list[tuple[int, int, int, int, Tile, list[_Fetch]]], tile
         own_cost, limit = max(nbytes, fetched), tile_size
         added = own_cost
         if order == end[0] and position + length // 2 < end[1]:
-            limit = _MOST_SHARED * max(tile_size, own_cost)
+            limit = MOST_SHARED * max(tile_size, own_cost)
             if not any(fetch.repeats for fetch in own):
                 added = max(nbytes, fetched - min(length, end[1] - position))
         waits = own and own[0].file.remote and (order != end[0] or position > end[1] + own[0].file.gap)
@@ -307,4 +273,5 @@ def _buffered_task(batch: list[Tile], fetches: list[_Fetch], size: int) -> Task:
         transfers.append(Transfer(file, position, length, repeats, [(SCRATCH, base, nbytes)]))
         used = base + nbytes
         tile.inputs[read] = (None, (base + lead) // itemsize)
-    return Task(transfers, batch, used, size, None, max([tile.working for tile in batch]))
+    hoards = any(tile.program.allocates or tile.tiling.flips for tile in batch)
+    return Task(transfers, batch, used, size, None, max([tile.working for tile in batch]), hoards)

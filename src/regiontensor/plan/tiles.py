@@ -45,6 +45,8 @@ class Tiling(NamedTuple):
     in_place: bool
     """Whether the runs of the one read, laid end to end, are the destination."""
 
+    flips: bool
+
 
 @lru_cache(CACHE_SIZE)
 def tiles(
@@ -99,7 +101,7 @@ def tiling_of(loops: tuple[Loop, ...], inputs: tuple[Input, ...]) -> Tiling:
     size = prod(shape)
     in_place = [(access.fetched, access.strides, access.flips) for access in accesses] == [(size, strides, ())]
     dense = 1 + sum([(length - 1) * stride for length, stride in zip(shape, strides)]) == size
-    return Tiling(shape, strides, size, accesses, in_place and dense)
+    return Tiling(shape, strides, size, accesses, in_place and dense, any(access.flips for access in accesses))
 
 
 def _access(shape: tuple[int, ...], steps: list[int], source: Input) -> Access:

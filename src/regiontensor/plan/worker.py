@@ -1,8 +1,7 @@
 """What one thread does with a job: read, compute, store."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,25 +9,17 @@ import torch
 from regiontensor.algebra.compress import expand
 from regiontensor.algebra.nest import strided
 from regiontensor.algebra.split import clip
-from regiontensor.plan.buffers import RAW, Buffer, Temporaries
-from regiontensor.plan.destinations import FileRange, Memory
+from regiontensor.plan.batches import Job, Needs
+from regiontensor.plan.buffers import RAW, Buffer, Temporaries, TemporariesPool
+from regiontensor.plan.destinations import FileRange, Memory, Window
 from regiontensor.plan.storing import store
-from regiontensor.plan.tasks import SCRATCH, Spread, Task, Tile, Transfer
-from regiontensor.plan.windows import DeviceRange
+from regiontensor.plan.tasks import SCRATCH, Spread, Tile, Transfer
 from regiontensor.regions.deferred import Call, Result
 from regiontensor.regions.layout import row_major
 from regiontensor.storage.file import File, Reader
 from regiontensor.storage.system import PAGE
 
 _WORTH_SENDING = 64 << 10
-
-
-class Job(NamedTuple):
-    """Tasks for one thread. With a `destination`, they fill the staging buffer, which then goes there."""
-
-    tasks: list[Task]
-    nbytes: int
-    destination: FileRange | DeviceRange | None = None
 
 
 class _OpenFile(ExitStack):
@@ -44,47 +35,45 @@ class _OpenFile(ExitStack):
 
 
 class Worker:
-    def __init__(self, results: Mapping[Call, list[torch.Tensor]], temporaries: Temporaries) -> None:
-        self._results, self._temporaries = results, temporaries
+    def __init__(self, results: Mapping[Call, list[torch.Tensor]], pool: TemporariesPool, pinned: bool) -> None:
+        self._results, self._pool, self._pinned = results, pool, pinned
         self._scratch = self._staging = Buffer(0)
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
-    @property
-    def size(self) -> int:
-        """Of its buffers."""
-        return self._scratch.size + self._staging.size
-
-    def reserve(self, scratch: int, staging: int, pinned: bool) -> None:
-        if scratch > self._scratch.size:
-            self._scratch = Buffer(scratch)
-        if staging > self._staging.size or pinned > self._staging.pinned:
-            self._staging = Buffer(staging, pinned)
-
-    def run(self, job: Job, compute: Callable[["Worker", list[Tile]], None]) -> None:
-        """`compute` has `Worker.compute` run, on this thread or on another."""
-        destination = job.destination
-        if isinstance(destination, FileRange) and self._send(job, destination):
+    def run(self, job: Job, needs: Needs) -> None:
+        """`needs` include those of `job`."""
+        window = job.window
+        if window and self._send(job, window):
             return
+        if needs.scratch > self._scratch.size:
+            self._scratch = Buffer(needs.scratch)
+        if needs.staging > self._staging.size:
+            self._staging = Buffer(needs.staging, self._pinned)
         with _OpenFile() as opened:
             for task in job.tasks:
                 self._read(task.transfers, opened)
                 if task.spread:
                     self._spread(task.spread)
                 if task.tiles:
-                    compute(self, task.tiles)
-        if isinstance(destination, FileRange):
-            destination.output.write(destination.position, self._staging.bytes[: job.nbytes])
-        elif destination is not None:
-            self._upload(destination, job.nbytes)
+                    self.compute(task.tiles)
+        if window and isinstance(destination := window.destination, FileRange):
+            position = destination.position + window.start
+            destination.output.write(position, self._staging.bytes[: job.nbytes], window.rows, window.pitch)
+        elif window:
+            self._upload(window)
 
     def compute(self, tiles: list[Tile]) -> None:
-        for tile in tiles:
-            self._compute(tile)
+        temporaries = self._pool.take()
+        try:
+            for tile in tiles:
+                self._compute(tile, temporaries)
+        finally:
+            self._pool.give_back(temporaries)
 
     def _read(self, transfers: list[Transfer], opened: _OpenFile) -> None:
         current: object = self
         whole = memoryview(b"")
-        held = []  # the bytes do not keep their tensor alive, and an interrupted plan lets go of it
+        held = []  # the bytes do not keep their tensor alive, and a plan that is interrupted twice lets go of it
         for file, position, length, repeats, targets in transfers:
             buffers = []
             for memory, offset, size in targets:
@@ -107,7 +96,7 @@ class Worker:
         runs = np.frombuffer(whole, run, int(places.max()) + 1, start)
         runs[places] = np.frombuffer(self._scratch.bytes, run, len(places))
 
-    def _compute(self, tile: Tile) -> None:
+    def _compute(self, tile: Tile, temporaries: Temporaries) -> None:
         memory, start, tiling, program, inputs, _ = tile
         reads = []
         for (source, address), access, dtype in zip(inputs, tiling.accesses, program.reads):
@@ -124,21 +113,24 @@ class Worker:
             destination = self._staging.view(program.dtype, tiling.shape, tiling.strides, start)
         else:
             destination = _as(memory.tensor, program.dtype).as_strided(tiling.shape, tiling.strides, start)
-        if (result := program.run(reads, destination, self._temporaries)) is not destination:
-            store(result, destination, self._temporaries)
+        if (result := program.run(reads, destination, temporaries)) is not destination:
+            store(result, destination, temporaries)
 
-    def _send(self, job: Job, destination: FileRange) -> bool:
+    def _send(self, job: Job, window: Window) -> bool:
         """Have the kernel copy the window, if it is a few long runs whose pages line up with the destination's.
 
         File systems can share such pages. Others the kernel copies at a third of the speed of a read and a write.
         """
+        if not isinstance(window.destination, FileRange) or window.rows > 1:
+            return False
+        output, start = window.destination.output, window.destination.position + window.start
         transfers = [transfer for task in job.tasks for transfer in task.transfers]
         if any(task.tiles or task.scratch for task in job.tasks) or any(transfer.repeats for transfer in transfers):
             return False
         sends = []
         for file, position, _, _, targets in transfers:
             for _, offset, length in targets:
-                sends.append((file, position, length, destination.position + offset))
+                sends.append((file, position, length, start + offset))
                 position += length
         if len(sends) * _WORTH_SENDING > job.nbytes or any((read - write) % PAGE for _, read, _, write in sends):
             return False
@@ -149,11 +141,13 @@ class Worker:
                     opened.reader(file).send(at, length, descriptor, offset) for file, at, length, offset in sends
                 )
 
-        return destination.output.fill(destination.position, job.nbytes, send)
+        return output.fill(start, job.nbytes, send)
 
-    def _upload(self, destination: DeviceRange, nbytes: int) -> None:
+    def _upload(self, window: Window) -> None:
         """Copy the window to its device. The other threads read meanwhile, which is what overlaps the two."""
-        tensor, layout, start = destination.memory.tensor, destination.memory.room.layout, destination.start
+        assert isinstance(window.destination, Memory)
+        tensor, layout = window.destination.tensor, window.destination.room.layout
+        start, nbytes = window.start // layout.dtype.itemsize, window.width
         dtype = layout.dtype if layout.conjugate or layout.negative else RAW[layout.dtype.itemsize]
         base, staged = _as(tensor, dtype), self._staging.tensor.view(dtype)
         nest = strided(layout.shape, (-start, row_major(layout.shape, dtype).strides), (layout.offset, layout.strides))

@@ -30,12 +30,16 @@ class Call:
     arguments: Sequence[Argument]
     results: Sequence[Layout]
     line: str = field(default_factory=user_line)
-    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    promotion: torch.dtype | None = None
+    """The default dtype of tracing, if the call promotes its integers to that. It may be another when the call runs."""
 
     @property
     def nbytes(self) -> int:
-        layouts = [*[argument.layout for argument in self.arguments], *self.results]
-        return sum(reach(layout) * layout.dtype.itemsize for layout in layouts)
+        return self.result_bytes + sum([reach(each.layout) * each.layout.dtype.itemsize for each in self.arguments])
+
+    @property
+    def result_bytes(self) -> int:
+        return sum([reach(layout) * layout.dtype.itemsize for layout in self.results])
 
     @property
     def needs(self) -> tuple["Call", ...]:

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -53,20 +53,28 @@ class OutputFile:
     def create(self) -> None:
         """Do now what the first write would, so that a full disk shows before the work."""
         if not self._created:
-            self.fill(0, 0, lambda descriptor: True)
+            self.fill(None, 0, lambda descriptor: True)
 
-    def write(self, position: int, buffer: memoryview) -> None:
-        """Write all of the contiguous `buffer` at `position`."""
-        self.fill(position, buffer.nbytes, lambda descriptor: self._write(descriptor, position, buffer))
+    def write(self, position: int, buffer: memoryview, rows: int = 1, pitch: int = 0) -> None:
+        """Write the contiguous `buffer` at `position`, or as so many `rows` that start `pitch` bytes apart."""
+        width = len(data := buffer.cast("B")) // rows
 
-    def fill(self, position: int, length: int, writer: Callable[[int], bool]) -> bool:
-        """Lend the descriptor to `writer`, which says whether it has written that range."""
+        def write_rows(descriptor: int) -> bool:
+            with nullcontext() if hasattr(os, "pwrite") else self._lock:  # or threads would share one position
+                for row in range(rows):
+                    _write(descriptor, position + row * pitch, data[row * width : (row + 1) * width])
+            return True
+
+        self.fill(position if rows == 1 else None, len(data), write_rows)
+
+    def fill(self, position: int | None, length: int, writer: Callable[[int], bool]) -> bool:
+        """Lend the descriptor to `writer`, which says whether it wrote. Scattered bytes have no `position`."""
         with writing_to(self.name):
             with self._lock:
                 descriptor = self._open() if self._descriptor is None else self._descriptor
                 self._writers += 1
             written = writer(descriptor)
-            if written and length and self._sync and (start := _linux_call("sync_file_range")):
+            if written and position is not None and self._sync and (start := _linux_call("sync_file_range")):
                 # The disk then works while we do, and little is left to wait for at the end.
                 start(descriptor, ctypes.c_long(position), ctypes.c_long(length), _START_WRITING_BACK)
             with self._lock:
@@ -94,14 +102,6 @@ class OutputFile:
             self._created = True
         return descriptor
 
-    def _write(self, descriptor: int, position: int, buffer: memoryview) -> bool:
-        if hasattr(os, "pwrite"):
-            _write(descriptor, position, buffer)
-        else:
-            with self._lock:  # threads share the descriptor's position
-                _write(descriptor, position, buffer)
-        return True
-
 
 def flush(descriptor: int) -> None:
     """Wait until a file or directory would survive a power cut, if its file system has a way to."""
@@ -117,8 +117,7 @@ def flush(descriptor: int) -> None:
             fcntl.fcntl(descriptor, getattr(fcntl, "F_FULLFSYNC", 51))
 
 
-def _write(descriptor: int, position: int, buffer: memoryview) -> None:
-    remaining = buffer.cast("B") if buffer.nbytes else memoryview(b"")
+def _write(descriptor: int, position: int, remaining: memoryview) -> None:
     while remaining:
         if hasattr(os, "pwrite"):
             written = os.pwrite(descriptor, remaining[:_LONGEST_WRITE], position)

@@ -6,7 +6,6 @@ newer calls come from the C library that is running, and Linux's constants are s
 
 import ctypes
 import errno
-import math
 import mmap
 import os
 import sys
@@ -14,7 +13,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +25,7 @@ VECTOR_LIMIT = 1024
 """The most buffers that one system call takes (IOV_MAX)."""
 
 HUGE_PAGE = 2 << 20
+_MOST_MAPPED = 16 << 20
 
 NORMAL, RANDOM, WILL_NEED = 0, 1, 3  # POSIX_FADV_*
 _DONT_NEED, _HUGE_PAGES, _COLLAPSE = 4, 14, 25  # MADV_*. Kernels before 6.1 refuse the last.
@@ -134,31 +133,6 @@ def file_clock() -> int:
     return time.time_ns() - 20_000_000
 
 
-def core_count() -> int:
-    """The cores that this process may use, given its affinity and its container's quota."""
-    cores = os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        with suppress(OSError):
-            cores = len(os.sched_getaffinity(0))
-    return min([cores, *_core_quotas()])
-
-
-@cache
-def _core_quotas() -> list[int]:
-    root = Path("/sys/fs/cgroup")
-    settings = [[root / "cpu/cpu.cfs_quota_us", root / "cpu/cpu.cfs_period_us"]]
-    with suppress(OSError):
-        group = Path(Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip().lstrip("/"))
-        settings += [[root / ancestor / "cpu.max"] for ancestor in (group, *group.parents)]
-    quotas = []
-    for files in settings:
-        with suppress(OSError, ValueError):  # No such controller, or the quota is "max".
-            quota, period = map(int, " ".join(file.read_text() for file in files).split())
-            if quota > 0:
-                quotas.append(math.ceil(quota / period))
-    return quotas
-
-
 @contextmanager
 def _mapped(descriptor: int, start: int, stop: int) -> Iterator[int | None]:
     """The address of byte `start` of a mapping. Only the kernel may touch it: if the file shrank, we would crash."""
@@ -208,15 +182,20 @@ def bypassing_cache(descriptor: int) -> Iterator[None]:
 def gather_mapped(descriptor: int, positions: Positions, length: int, buffer: memoryview) -> bool:
     """`Reader.gather`, by one system call for 1,024 runs. False if the kernel refuses, or the file has shrunk."""
     start, count = int(positions.min()), len(positions)
-    with _mapped(descriptor, start, int(positions.max()) + length) as address:
+    extent = int(positions.max()) + length - start
+    with _mapped(descriptor, start, start + extent) as address:
         if address is None:
             return False
         runs = np.empty((count, 2), np.uintp)
         runs[:, 0], runs[:, 1] = positions + (address - start), length
         runs_address, buffer_address = runs.ctypes.data, np.frombuffer(buffer, np.uint8, count * length).ctypes.data
         copy, process = _libc("process_vm_writev"), os.getpid()
-        for first in range(0, count, VECTOR_LIMIT):
-            batch = min(VECTOR_LIMIT, count - first)
+        # The kernel maps the pages around each run too, and they count as our memory until they are dropped.
+        each = min(VECTOR_LIMIT, max(count * _MOST_MAPPED // extent, _MOST_MAPPED // HUGE_PAGE))
+        for first in range(0, count, each):
+            if first and extent > _MOST_MAPPED:
+                _libc("madvise")(address - start % PAGE, extent + start % PAGE, _DONT_NEED)
+            batch = min(each, count - first)
             target = (ctypes.c_size_t * 2)(buffer_address + first * length, batch * length)
             if copy(process, runs_address + first * runs.strides[0], batch, target, 1, 0) != batch * length:
                 return False

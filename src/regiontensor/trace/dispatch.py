@@ -197,8 +197,8 @@ def _batch_norm(operator: OpOverload, *arguments: Any) -> Any:
 def _fourier(operator: OpOverload, tensor: RegionTensor, dimensions: list[int], *arguments: Any) -> Any:
     """But for the plainest cases, the strides of the result depend on the library that torch was built with."""
     plain = len(dimensions) == 1, _is_row_major(tensor)
-    foretold = any(plain) if operator is aten._fft_c2c.default else all(plain)
-    return (defer if foretold else run_now)(operator, tensor, dimensions, *arguments)
+    inferred = any(plain) if operator is aten._fft_c2c.default else all(plain)
+    return (defer if inferred else run_now)(operator, tensor, dimensions, *arguments)
 
 
 @operator_rule(aten.is_same_size.default)

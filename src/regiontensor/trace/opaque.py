@@ -67,6 +67,17 @@ class _Invocation:
         layout = layout_of(tensor)._replace(offset=0)
         return Value(layout, filled(row_major((reach(layout),), layout.dtype), constant(sample(layout.dtype))).contents)
 
+    def promotion(self, results: Sequence[Layout]) -> torch.dtype | None:
+        """The default dtype, if the call computes in that because no operand or argument gives it another."""
+        default, given = torch.get_default_dtype(), [*self.function.arguments, *self.function.keywords.values()]
+        read = [tensor.dtype for tensor in self.tensors if id(tensor) in self._read]
+        if any(dtype.is_floating_point or dtype.is_complex for dtype in read) or torch.dtype in map(type, given):
+            return None
+        dtypes = {layout.dtype.to_real() for layout in results}
+        writes_floats = any(self.tensors[index].is_floating_point() for index in self.written)
+        compares = dtypes == {torch.bool} and torch.bool not in read and float in map(type, given)
+        return default if default in dtypes or writes_floats or compares else None
+
     def store(self, tensor: torch.Tensor, value: Value) -> None:
         assert isinstance(tensor, RegionTensor)
         if tensor.shape != value.shape:
@@ -108,7 +119,7 @@ class _Outputs:
         return written + [tensor for tensor in tensors_in(result) if not any(tensor is other for other in written)]
 
 
-class _Foretelling(Interception):
+class _Inference(Interception):
     """Prefers the CPU's own checks and layouts to meta kernels, which import the compiler and often follow CUDA."""
 
     def __init__(self, allocating: str | None = None) -> None:
@@ -120,7 +131,7 @@ class _Foretelling(Interception):
         if name == self._allocating and (outs := [keywords[out] for out in out_parameters(operator)]):
             return tuple(outs) if len(outs) > 1 else outs[0]
         if kernel := structured_kernel(operator):
-            return _Foretelling(name).call(kernel, *arguments, **keywords)
+            return _Inference(name).call(kernel, *arguments, **keywords)
         return operator(*arguments, **keywords)
 
 
@@ -134,18 +145,19 @@ def defer(operator: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any
     metas = [meta_tensor(layout_of(tensor)) for tensor in tensors]
     on_meta = {**invocation.function.keywords, **({"device": "meta"} if "device" in keywords else {})}
     try:
-        result = _Foretelling().call(BoundOperator(operator, invocation.function.arguments, on_meta), *metas)
+        result = _Inference().call(BoundOperator(operator, invocation.function.arguments, on_meta), *metas)
         produced = outputs.among(metas, result)
-        foretold = all(
+        inferred = all(
             tensor.is_meta and tensor.layout == torch.strided and not tensor.is_quantized for tensor in produced
         )
     except Exception:
         # Either the shape depends on values, or the call is wrong. Only eager can tell which.
         return run_now(operator, *arguments, **keywords)
-    if not foretold:
+    if not inferred:
         return run_now(operator, *arguments, **keywords)
     outputs.layouts = layouts = [_own_layout(tensor) for tensor in produced]
     call = Call(invocation.name, outputs, [invocation.value(tensor).as_argument() for tensor in tensors], layouts)
+    call.promotion = invocation.promotion(layouts)
     values = [Value(layout, call.contents(index)) for index, layout in enumerate(layouts)]
     for index, value in zip(invocation.written, values):
         invocation.store(tensors[index], value)

@@ -15,15 +15,15 @@ _LANES = {1: (2, 4), 2: (2,)}
 """By itemsize: how many elements are worth joining. Arithmetic on 8 bytes is no faster than the gaps."""
 
 _UNSIGNED = {1: torch.uint8, 2: torch.uint16}
-_WORTH_WEAVING = 1 << 16
+_WORTH_JOINING = 1 << 16
 
 
-def woven(blocks: list[Block], dtype: torch.dtype) -> list[tuple[torch.dtype, list[Block]]]:
+def interleaved(blocks: list[Block], dtype: torch.dtype) -> list[tuple[torch.dtype, list[Block]]]:
     """Blocks that write the same bytes as `blocks`, with the dtype of their elements."""
     for lanes in _LANES.get(dtype.itemsize, ()):
         chosen = [block for block in blocks if _pitch(block) == lanes]
         size = sum([count(block.nest) for block in chosen])
-        if len(chosen) >= lanes and size >= _WORTH_WEAVING * len(chosen) // lanes:
+        if len(chosen) >= lanes and size >= _WORTH_JOINING * len(chosen) // lanes:
             with suppress(TooFragmented):
                 joined = _joined(chosen, dtype.itemsize, lanes)
                 if lanes * sum([count(block.nest) for block in joined]) == size:
