@@ -15,9 +15,10 @@ from regiontensor.formats.names import DEFAULT_NAME, SINGLE_FILE_STEMS, BaseName
 from regiontensor.formats.replacing import Destination, ExtraFiles
 from regiontensor.regions.deferred import all_blocks
 from regiontensor.regions.rows import Rows
-from regiontensor.regions.sources import Chunk, Chunks, Extent
+from regiontensor.regions.sources import Chunks, Extent
 from regiontensor.regions.values import Value
 from regiontensor.storage.file import File
+from regiontensor.storage.rows import RowFile
 
 _DTYPE_VARIANTS = ("fp8", "fp16", "bf16", "fp32")
 
@@ -103,13 +104,16 @@ def _origins(values: Iterable[Value]) -> tuple[Counter[File], Counter[torch.dtyp
     sizes: Counter[File] = Counter()
     dtypes: Counter[torch.dtype] = Counter()
     blocks = all_blocks([block for value in values for block in value.contents.blocks])
-    for source in dict.fromkeys([source for block in blocks for source in block.sources]):
-        origin = source.origin
-        for place in origin.chunks if isinstance(origin, Chunks) else [origin]:
-            if isinstance(extent := place.extent if isinstance(place, Chunk | Rows) else place, Extent):
-                size = math.prod(place.shape if isinstance(place, Chunk) else source.shape)
-                sizes[extent.file] += size
-                dtypes[source.dtype] += size
+    sources = dict.fromkeys([source for block in blocks for source in block.sources])
+    places = [(each.origin.file, each.shape, each.dtype) for each in sources if type(each.origin) is Extent]
+    for source in sources if len(places) < len(sources) else ():
+        if isinstance(origin := source.origin, Rows):
+            places.append((origin.extent.file, origin.source.shape, source.dtype))
+        elif isinstance(origin, Chunks):
+            places += [(chunk.extent.file, chunk.shape, source.dtype) for chunk in origin.chunks]
+    for (file, shape, dtype), count in Counter(places).items():
+        sizes[file.file if isinstance(file, RowFile) else file] += count * math.prod(shape)
+        dtypes[dtype] += count * math.prod(shape)
     names = {file: parse_name(file.base_name) for file in sizes}
     models = {file: sizes[file] for file, name in names.items() if not name or name.base.stem not in SINGLE_FILE_STEMS}
     return Counter(models) or sizes, dtypes

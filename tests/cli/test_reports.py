@@ -72,6 +72,11 @@ def test_plan_of_a_shard(run, model, shard, rows):
     assert sorted(path.name for path in Path().iterdir()) == ["in"]
 
 
+def test_plan_says_what_convert_would_do(run, model):
+    out = run("plan in", "def convert(t): return {'w': t['layers.0.q'].double()}").out
+    assert "convert would read 128 B, write 256 B and hold at most 384 B\n" in out
+
+
 def test_plan_names_deferred_operations_and_their_lines(run, model):
     out = run("plan in", "def convert(t):\n    return {'product': t['layers.0.q'] @ t['layers.0.k'].T}").out
     assert re.search(r"reads 256 B in \d read", out) and "holds at most" in out

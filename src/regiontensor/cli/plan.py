@@ -11,11 +11,13 @@ from regiontensor.checkpoint import fresh_outputs
 from regiontensor.cli.companions import surroundings
 from regiontensor.cli.conversion import trace
 from regiontensor.cli.tables import fold, listing, total
+from regiontensor.plan.destinations import FileRange
 from regiontensor.plan.plan import Plan
 from regiontensor.regions.expressions import flatten
 from regiontensor.regions.rows import Rows
+from regiontensor.storage.output import OutputFile
 from regiontensor.trace.values import value_of
-from regiontensor.units import counted
+from regiontensor.units import counted, size_text
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -41,7 +43,8 @@ def run(options: Namespace) -> int:
         tensors = {name: _shard(tensor, rank, rank_count) for name, tensor in tensors.items()}
         part = f" on rank {rank} of {rank_count}"
     explanation = Plan(fresh_outputs(tensors)).explain()
-    summary = "\n".join([f"gives {total(tensors.values())}{part}", explanation, *conversion.remarks()])
+    saving = [] if options.shard else [_describe_save(tensors)]
+    summary = "\n".join([f"gives {total(tensors.values())}{part}", explanation, *saving, *conversion.remarks()])
     print(f"{listing(tensors)}\n\n{summary}")
     if options.html:
         sections = _sections(tensors)
@@ -49,6 +52,18 @@ def run(options: Namespace) -> int:
         Path(options.html).expanduser().write_text(page, encoding="utf-8")
         print(f"drew {counted(len(sections), 'layout')} in {options.html}")
     return 0
+
+
+def _describe_save(tensors: Mapping[str, torch.Tensor]) -> str:
+    file, outputs, size = OutputFile("", 0, b"", False, set()), [], 0  # never opened
+    for name, tensor in tensors.items():
+        outputs.append((name, value := value_of(tensor, name), FileRange(file, size)))
+        size += value.nbytes
+    plan = Plan(outputs)
+    return (
+        f"convert would read {size_text(plan.bytes_read)}, write {size_text(size)} "
+        f"and hold at most {size_text(plan.peak_memory)}"
+    )
 
 
 def _shard(tensor: torch.Tensor, rank: int, rank_count: int) -> torch.Tensor:
