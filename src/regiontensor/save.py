@@ -13,6 +13,7 @@ import torch
 from regiontensor.checkpoint import OpenedCheckpoint
 from regiontensor.collective import from_first, place_in, together
 from regiontensor.errors import CheckpointError
+from regiontensor.fingerprints import checksums
 from regiontensor.formats.contents import Checkpoint
 from regiontensor.formats.names import BaseName
 from regiontensor.formats.replacing import Destination, ExtraFiles, check_extra_files
@@ -118,6 +119,7 @@ def write_checkpoint(
         path, shard_size = local_path(directory), None if max_shard_size is None else parse_size(max_shard_size)
         values = {name: value_of(tensor, name) for name, tensor in tensors.items()}
         own = [Description(name, tuple(value.shape), value.dtype) for name, value in values.items()]
+        digests = checksums(values) if rank_count > 1 else {}
     staging, destination = Staging(path, from_first(group, uuid.uuid4().hex)), Destination(str(path))
 
     shards: list[Shard] = []
@@ -146,9 +148,11 @@ def write_checkpoint(
                 sync = sync or replacing  # or a power cut could take the old files and leave no new ones
         # Rank 0's order holds for all: a converter that walks a set yields another order in each process.
         agreed, agreed_size, shards, sync = from_first(group, ([] if rank else own, shard_size, shards, sync))
+        first_digests = from_first(group, digests)
         with together(group), without_collection():
             if rank:
                 _check_agreement(own, agreed, shard_size, agreed_size)
+                _check_values(digests, first_digests)
             files = {
                 each.name: staging.file(each.name, each.size, b"" if rank else each.header, sync) for each in shards
             }
@@ -211,6 +215,14 @@ def _check_agreement(
         raise CheckpointError(
             f"The ranks disagree: {name!r} is {here} here and {there} on rank 0. "
             "Every rank must pass the whole checkpoint, not its own shard."
+        )
+
+
+def _check_values(own: Mapping[str, object], first: Mapping[str, object]) -> None:
+    if differing := [name for name in own if own[name] != first[name]]:
+        raise CheckpointError(
+            f"The ranks disagree: {differing[0]!r} is made from other values here than on rank 0. Every rank must pass "
+            "the whole checkpoint, not its own shard, and draw the same random numbers."
         )
 
 

@@ -124,6 +124,15 @@ def save_with_fault(fault, rank, source, destination):
                     tensors["up"] = tensors["up"].t()
                 case "dtype":
                     tensors["up"] = tensors["up"].half()
+                case "real values":
+                    tensors["real"][-1] = 0
+                case "own slice":
+                    tensors["gate"] = tensors["gate"].flip(0)
+                case "operand":
+                    large = rt.open_checkpoint(source)["large"]
+                    tensors["product"] = large[5:10] @ large[:3].t()
+                case "factor":
+                    tensors["up"] = rt.open_checkpoint(source)["up"] * 3
                 case "shard size":
                     options["max_shard_size"] = 300
                 case "refusal":
@@ -148,6 +157,10 @@ def save_with_fault(fault, rank, source, destination):
         ("name", 0, "and missing on rank 0"),
         ("shape", -1, "'up' is torch.bfloat16 of shape (7, 9) here"),
         ("dtype", -1, "'up' is torch.float16"),
+        ("real values", -1, "'real' is made from other values"),
+        ("own slice", 0, "'gate' is made from other values"),
+        ("operand", -1, "'product' is made from other values"),
+        ("factor", -1, "'up' is made from other values"),
         ("shard size", -1, "max_shard_size is 300"),
         ("refusal", 0, "already holds a checkpoint"),
         ("other directory", -1, "elsewhere"),

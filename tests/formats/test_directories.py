@@ -313,6 +313,8 @@ def test_the_config_may_name_the_weights(tmp_path):
     assert_holds(tmp_path, SHARDS[0])
     (tmp_path / "config.json").write_text('{"transformers_weights": "gone.safetensors"}')
     assert_holds(tmp_path, STALE)
+    (tmp_path / "config.json").write_text('{"transformers_weights": "tuned.safetensors",}')
+    assert_refused(tmp_path, "config.json is damaged")
 
 
 def test_the_metadata_of_all_shards_is_kept(tmp_path):

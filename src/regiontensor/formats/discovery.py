@@ -8,7 +8,7 @@ from typing import Any
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.index import read_index
 from regiontensor.formats.names import VARIANT, BaseName, is_index, parse_name
-from regiontensor.formats.validation import read_json_object
+from regiontensor.formats.validation import json_object
 from regiontensor.storage.commit import JOURNAL, WORKSPACE
 from regiontensor.storage.directory import Directory
 
@@ -79,8 +79,8 @@ def checkpoint_names(directory: Directory) -> list[str]:
         )
     # With the files of one checkpoint, the config has nothing to choose between.
     if len(names) != 1 or any(entries.values()) or len({name[:2] for name in map(parse_name, entries) if name}) > 1:
-        with suppress(CheckpointError):  # a name may be left over from an earlier save
-            if isinstance(named := read_config(directory, entries).get(NAMED_WEIGHTS), str):
+        if isinstance(named := read_config(directory, entries).get(NAMED_WEIGHTS), str):
+            with suppress(CheckpointError):  # the name may be left over from an earlier save
                 directory.listed_file(named, directory.file(CONFIG))
                 names = [named]
     if not names:
@@ -106,11 +106,18 @@ def is_weights(name: str) -> bool:
 
 
 def read_config(directory: Directory, entries: Mapping[str, bool]) -> dict[str, Any]:
-    """Empty if there is none, or a damaged one: the weights can be read without it."""
-    with suppress(CheckpointError):
-        if CONFIG in entries:
-            return read_json_object(directory.file(CONFIG))
-    return {}
+    """Empty if there is none. So is a damaged one, unless it may say where the weights are."""
+    if CONFIG not in entries or entries[CONFIG]:
+        return {}
+    text = b""
+    try:
+        file = directory.file(CONFIG)
+        text = bytes(file.read_bytes(0, file.size))
+        return json_object(file, text)
+    except CheckpointError:
+        if NAMED_WEIGHTS.encode() in text:
+            raise
+        return {}
 
 
 def _choose(directory: Directory, names: list[str]) -> str:

@@ -107,9 +107,13 @@ def is_row_major(shape: Shape, strides: Shape) -> bool:
 
 
 def read_json_object(file: File) -> dict[str, Any]:
+    return json_object(file, bytes(file.read_bytes(0, file.size)))
+
+
+def json_object(file: File, text: bytes) -> dict[str, Any]:
     # Not msgspec: transformers writes Infinity and NaN.
     with parsing(file, "its JSON"):
-        found = json.loads(file.read_bytes(0, file.size))
+        found = json.loads(text)
         if not isinstance(found, dict):
             raise ValueError("it is not an object")
     return found
