@@ -191,6 +191,69 @@ def test_a_plan_notices_that_its_module_has_other_tensors(store, build):
         plan.execute()
 
 
+CHANGES = {
+    "data": lambda tensor: setattr(tensor, "data", torch.full((2, 2), 7.0)),
+    "set_": lambda tensor: tensor.requires_grad_(False).set_(torch.full((2, 2), 7.0)),
+    "transposed": lambda tensor: setattr(tensor, "data", tensor.data.T),
+    "cast": lambda tensor: setattr(tensor, "data", tensor.data.double()),
+    "freed": lambda tensor: tensor.untyped_storage().resize_(0),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("role", ["source", "destination"])
+@pytest.mark.parametrize("kind", ["dict", "module", "hooks"])
+def test_a_plan_refuses_other_memory_before_it_writes(kind, role, change):
+    model, sources = nn.Linear(2, 2), {"weight": torch.ones(2, 2), "bias": torch.ones(2)}
+    if kind == "hooks":
+        model.register_load_state_dict_pre_hook(lambda *arguments: None)
+    plan = rt.RemapLoadPlanner(sources).plan(dict(model.named_parameters()) if kind == "dict" else model)
+    for value in 2, 3:
+        sources["bias"].fill_(value)
+        plan.execute()
+        assert model.bias.tolist() == [value, value]
+    sources["bias"].fill_(4)
+    change(sources["weight"] if role == "source" else model.weight)
+    with pytest.raises(rt.CheckpointError, match=f"{role} 'weight' was moved"):
+        plan.execute()
+    assert model.bias.tolist() == [3, 3]
+
+
+def test_a_plan_without_a_target_follows_values_and_refuses_other_memory():
+    source = torch.ones(2)
+    plan = rt.RemapLoadPlanner({"w": source}).plan()
+    source.mul_(2)
+    assert plan.execute()["w"].tolist() == [2, 2]
+    source.data = torch.zeros(2)
+    with pytest.raises(rt.CheckpointError, match="source 'w'"):
+        plan.execute()
+
+
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize(("key", "other"), [("w", torch.zeros(2)), ("group", {"lr": 0.5})])
+def test_a_plan_refuses_another_entry_under_a_key(store, side, key, other):
+    sources = {**store({"w": torch.ones(2)}), "step": torch.tensor(3), "group": {"lr": 0.1}}
+    state = {"w": torch.empty(2), "step": 0, "group": {"lr": 1.0}}
+    plan = rt.RemapLoadPlanner(sources).plan(state)
+    plan.execute()
+    plan.execute()
+    assert (state["w"].tolist(), state["step"], state["group"]) == ([1, 1], 3, {"lr": 0.1})
+    (sources, state)[side][key] = other
+    with pytest.raises(rt.CheckpointError, match=f"'{key}.*after the plan was made"):
+        plan.execute()
+
+
+def test_a_plan_runs_again_on_a_module_that_was_on_the_meta_device():
+    model, sources = nn.Linear(2, 2, device="meta"), {"weight": torch.ones(2, 2), "bias": torch.ones(2)}
+    references = [weakref.ref(model.weight)]  # so the weight is replaced, and the bias is swapped
+    plan = rt.RemapLoadPlanner(sources).plan(model)
+    for _ in range(3):
+        torch._foreach_add_(list(sources.values()), 1)
+        plan.execute()
+        references.clear()
+        assert torch.equal(model.weight, sources["weight"]) and torch.equal(model.bias, sources["bias"])
+
+
 def test_a_module_inside_a_dict_is_not_passed_over():
     with pytest.raises(TypeError, match="'model' is a module"):
         rt.load_into({"model": tied()}, {"model.head.weight": numbered(6, 4)}, strict=False)

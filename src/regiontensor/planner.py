@@ -18,8 +18,8 @@ from regiontensor.dcp.delivery import Delivery
 from regiontensor.dcp.leaves import check_reader, in_checkpoint
 from regiontensor.errors import CheckpointError
 from regiontensor.exchange import SharedPlan
+from regiontensor.filling.bindings import Bindings
 from regiontensor.filling.copies import Device
-from regiontensor.filling.module import ModuleFilling
 from regiontensor.filling.state_dict import StateDictFilling
 from regiontensor.filling.targets import Target, filling_of, plan_of
 from regiontensor.internals import running_reader, without_overrides
@@ -57,12 +57,26 @@ class RemapLoadPlanner(LoadPlanner):
 
     def plan(self, target: Target | None = None, *, strict: bool = True, device: Device = "cpu") -> Plan:
         """The plan of `load_into(target, tensors)`, or with no target that of `load(tensors)`. It reads no data."""
-        if target is None:
-            return Plan(fresh_outputs(self._tensors, device), **self._options)
-        filling = filling_of(target, self._tensors, strict, device)
-        if isinstance(filling, ModuleFilling):
-            filling.watch()
-        return Plan(filling.outputs, finish=filling.finish, **self._options)
+        filling = None if target is None else filling_of(target, self._tensors, strict, device)
+        outputs = fresh_outputs(self._tensors, device) if filling is None else filling.outputs
+        # Another kind of mapping may make new tensors each time that it is asked.
+        tensors = self._tensors if isinstance(self._tensors, dict) else dict(self._tensors)
+        is_flat = all(map(torch.is_tensor, tensors.values()))
+        sources = Bindings("source", lambda: tensors if is_flat else flattened(tensors))
+        if filling is None:
+            return Plan(outputs, check=sources.check, **self._options)
+        destinations = Bindings("destination", filling.entries)
+
+        def check() -> None:
+            sources.check()
+            destinations.check()
+
+        def finish(loaded: Mapping[str, torch.Tensor]) -> None:
+            filling.finish(loaded)
+            if filling.changes_entries:
+                destinations.accept()
+
+        return Plan(outputs, check=check, finish=finish, **self._options)
 
     def set_up_planner(
         self, state_dict: dict[str, Any], metadata: Metadata | None = None, is_coordinator: bool = False

@@ -2,8 +2,8 @@
 
 import re
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -18,7 +18,6 @@ from regiontensor.filling.copies import (
     Tensors,
     not_a_destination,
     place,
-    storage_of,
     wrong_shape,
 )
 from regiontensor.filling.extra_state import regroup
@@ -55,10 +54,10 @@ class ModuleFilling:
     def __init__(self, module: nn.Module, tensors: Mapping[str, Any], strict: bool, device: Device) -> None:
         self._module, self._strict = module, strict
         self._snapshot: Snapshot | None = None
-        self._storages: dict[str, object] | None = None
+        self._displaced: set[int] = set()
         self._last_hooks: list[Any] = []
         with outside_tracing()():
-            self._found = found = _sharded(module)
+            found = _sharded(module)
         after = [hook for owner in found.modules.values() for hook in load_hooks(owner)[1].values()]
         self._fsdp_hooks = list(filter(is_fsdp_hook, after))
         with without_overrides():
@@ -162,7 +161,7 @@ class ModuleFilling:
     def _settle(self, found: Members, copies: list[Copy], metas: _Metas) -> None:
         """Make the outputs. A tensor that they leave on the meta device is missing, whatever a hook has said."""
         self.outputs = self._copies.outputs(copies, {where: name for name, (_, where) in reversed(metas.items())})
-        self._metas = list({id(tensor): (tensor, where) for tensor, where in metas.values()}.values())
+        self._metas = metas
         filled, missing = self._copies.filled, set(self.keys.missing_keys)
         valueless = [name for name, (_, where) in metas.items() if where not in filled and name not in missing]
         valueless = [name if name in found.saved else _WRAPPERS.sub("", name) for name in valueless]
@@ -174,30 +173,47 @@ class ModuleFilling:
             unsaved = {_WRAPPERS.sub("", name) for name in found.unsaved}
             raise CheckpointError(mismatch(keys, found.saved, self._given, unsaved, self._objects or ()))
 
-    def watch(self) -> None:
-        """Have `finish` check that the module still has the memory that `outputs` write, for a plan that runs later."""
-        self._storages = _storages(self._found)
+    def entries(self) -> Tensors:
+        """What the module holds now."""
+        with outside_tracing()():
+            return _all(_sharded(self._module))
+
+    @property
+    def changes_entries(self) -> bool:
+        return bool(self._metas or self._snapshot or self._last_hooks)
 
     def finish(self, loaded: Mapping[str, torch.Tensor]) -> None:
-        if (planned := self._storages) is not None and (now := _storages(_sharded(self._module))) != planned:
-            name = next(name for name in planned | now if planned.get(name) != now.get(name))
-            raise CheckpointError(f"{name!r} was moved, cast or replaced after the plan was made. Make a new plan.")
         self._copies.finish()
         with without_overrides():
             if self._snapshot is not None:
                 self._snapshot.redo()
-            _replace(self._module, self._copies.replacements(self._metas, loaded))
+            self._replace_metas(loaded)
         keys = Keys([], [])
         with outside_tracing()():
             for hook in self._fsdp_hooks:
                 hook(self._module, keys)  # this is how FSDP learns of new memory
             for hook in self._last_hooks:
                 hook(self._module, keys)
-        if planned is not None and (self._metas or self._snapshot):
-            self._storages = _storages(members(self._module))
         if any(keys):
             self.keys = keys
             self._check(keys, members(self._module))
+
+    def _replace_metas(self, loaded: Mapping[str, torch.Tensor]) -> None:
+        """Each old tensor becomes the new one, so that ties, optimizers and FSDP keep pointing at the right object."""
+        distinct = {id(tensor): (tensor, where) for tensor, where in self._metas.values()}
+        held = {}
+        for old, replacement in self._copies.replacements(distinct.values(), loaded):
+            if id(old) not in self._displaced:  # or else an earlier run has taken it out of the module
+                with suppress(RuntimeError):  # a view or a weak reference holds on to it
+                    torch.utils.swap_tensors(old, replacement)
+                    continue
+            held[id(old)] = replacement
+        self._displaced = set(held)
+        modules = members(self._module).modules if held else {}
+        for name, (old, _) in self._metas.items():
+            if id(old) in held:
+                path = name[: name.rfind(".") + 1]
+                setattr(modules[path], name.removeprefix(path), held[id(old)])
 
 
 def _sharded(module: nn.Module) -> Members:
@@ -230,11 +246,6 @@ def _ending_with(last_hook: object, found: Members) -> Iterator[None]:
 
 def _all(found: Members) -> Tensors:
     return found.saved | found.unsaved
-
-
-def _storages(found: Members) -> dict[str, object]:
-    with without_overrides():
-        return {name: storage_of(tensor) for name, tensor in _all(found).items()}
 
 
 def _metas(found: Members) -> _Metas:
@@ -293,19 +304,3 @@ def _give_memory(module: nn.Module, earlier: set[int]) -> list[Copy]:
 
     replace_symbolic(module, replacement)
     return list(copies.values())
-
-
-def _replace(module: nn.Module, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    """Each old tensor becomes the new one, so that ties, optimizers and FSDP keep pointing at the right object."""
-    held = {}
-    for old, replacement in pairs:
-        try:
-            torch.utils.swap_tensors(old, replacement)
-        except RuntimeError:  # a view or a weak reference holds on to it
-            held[id(old)] = replacement
-    if held:
-        found = members(module)
-        for name, tensor in _all(found).items():
-            if id(tensor) in held:
-                path = name[: name.rfind(".") + 1]
-                setattr(found.modules[path], name.removeprefix(path), held[id(tensor)])

@@ -24,11 +24,13 @@ class StateDictFilling:
         device: Device = "cpu",
         supplied: Collection[str] = (),
     ) -> None:
+        self._target = target
         self._owners: Owners = {}
         self._values: dict[str, Any] = {}
         with without_overrides():
             self._copies = Copies(device)
             wanted, given = flattened(target, self._owners), flattened(tensors)
+            self._is_flat = not self._owners and isinstance(target, dict) and wanted.keys() == target.keys()
             places = {name: place(tensor) for name, tensor in wanted.items() if name not in self._owners}
             copies = [Copy(name, wanted[name], where, given[name]) for name, where in places.items() if name in given]
             filled = {copy.place for copy in copies}
@@ -68,6 +70,17 @@ class StateDictFilling:
             return []
         tensor = self._values[name] = torch.empty(new.shape, dtype=new.dtype, device=new.device)
         return [Copy(name, tensor, place(tensor), new)]
+
+    def entries(self) -> Mapping[str, Any]:
+        """Its tensors now. Any other value is about to be replaced, so the container that holds it stands for it."""
+        if self._is_flat:
+            return self._target
+        owners: Owners = {}
+        return flattened(self._target, owners) | {name: owner for name, (owner, _) in owners.items()}
+
+    @property
+    def changes_entries(self) -> bool:
+        return bool(self._values)
 
     def assign(self, name: str, value: object) -> None:
         owner, key = self._owners[name]

@@ -77,11 +77,11 @@ class Memory:
         """The storage of a CPU tensor. `numpy()` would pin the storage's size for good, which FSDP changes."""
         return _memory_view(self.address, self.room.end, _WRITABLE)
 
-    def prepare(self) -> None:
+    def prepare(self, checked: bool = False) -> None:
         tensor, (layout, end, _, _, _) = self.given, self.room
         shape, strides, offset, dtype, _, _ = layout
         if tensor is not None:
-            if layout_of(tensor) != layout:
+            if not checked and layout_of(tensor) != layout:
                 raise RuntimeError("A destination changed its shape, strides or dtype after it was planned for.")
             if tensor.untyped_storage().nbytes() < end:
                 raise RuntimeError("A destination has no memory behind it: its storage was freed or resized.")
@@ -109,10 +109,10 @@ class Window(NamedTuple):
     pitch: int = 0
 
 
-def prepare(memories: Collection[Memory]) -> None:
-    """Check those that were given, and allocate the others."""
+def prepare(memories: Collection[Memory], checked: bool = False) -> None:
+    """Check those that were given, unless their layouts have just been `checked`, and allocate the others."""
     for memory in memories:
-        memory.prepare()
+        memory.prepare(checked)
     new = []
     for memory in memories:
         if memory.room.end >= _WORTH_ADVICE and memory.device.type == "cpu":

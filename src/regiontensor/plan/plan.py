@@ -70,6 +70,7 @@ class Plan:
         outputs: Iterable[Output],
         *,
         leaves: Mapping[str, Source] | None = None,
+        check: Callable[[], None] | None = None,
         finish: Callable[[dict[str, torch.Tensor]], None] | None = None,
         allow_deferred: bool = True,
         threads: int | None = None,
@@ -78,7 +79,7 @@ class Plan:
         for option, number in ("threads", threads), ("buffer_size", buffer_size):
             if number is not None and (not isinstance(number, int) or number < 1):
                 raise ValueError(f"{option} must be a positive integer, not {number!r}.")
-        self._finish = finish
+        self._check, self._finish = check, finish
         self._threads, self._cores, self._buffer_size = threads, core_count(), buffer_size or default_budget()
         with without_overrides(), without_collection(), torch_threads(1):  # lookup tables are computed here
             self._schedule = Schedule(outputs, leaves or {}, self._buffer_size, self._cores)
@@ -166,6 +167,8 @@ class Plan:
 
     def execute(self, *, progress: Progress | None = None) -> dict[str, torch.Tensor]:
         """Fill the destinations. Gives those that are tensors, by name."""
+        if self._check is not None:
+            self._check()
         schedule = self._schedule
         for absent in schedule.locator.absent:
             absent.open()
@@ -180,7 +183,7 @@ class Plan:
         with without_overrides():
             try:
                 with without_collection():
-                    prepare(memories)
+                    prepare(memories, checked=self._check is not None)
                 for device in self._gpus:
                     torch.cuda.synchronize(device)  # our streams must not overtake work on the destinations
                 reuse_temporaries()
