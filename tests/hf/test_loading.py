@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import huggingface_hub
@@ -289,12 +290,29 @@ def test_a_class_that_reads_files_of_its_own(llama):
     assert all(tensor.sources() for tensor in hf.trace_pretrained(WithSpeakers, path).values())
 
 
-@pytest.mark.parametrize("bar", [lambda items, desc: items, lambda items, desc: transformers.logging.tqdm(items)])
-def test_a_release_with_another_loading_loop_is_refused(tiny, monkeypatch, bar):
-    monkeypatch.setattr(transformers.core_model_loading, "tqdm", bar)
+def test_a_class_with_another_loading_loop_is_refused(llama):
+    class Other(transformers.LlamaForCausalLM):
+        _load_pretrained_model = staticmethod(transformers.PreTrainedModel._load_pretrained_model)
+
     for load in hf.trace_pretrained, hf.from_pretrained:
         with pytest.raises(RuntimeError, match=r"did not run the loading loop.*Upgrade regiontensor"):
-            load(*tiny("Qwen3MoeForCausalLM"))
+            load(Other, llama[1])
+
+
+def test_converters_run_in_this_thread_and_see_the_process_unchanged(llama, monkeypatch):
+    seen, materialize = [], transformers.core_model_loading._materialize_copy
+
+    def state():
+        return threading.get_ident(), dict(os.environ), transformers.logging.set_tqdm_hook(None)
+
+    def watched(*arguments):
+        seen.append(state())
+        return materialize(*arguments)
+
+    monkeypatch.setattr(transformers.core_model_loading, "_materialize_copy", watched)
+    before = state()
+    assert type(hf.from_pretrained(*llama)) is transformers.LlamaForCausalLM
+    assert seen and all(each == before for each in seen)
 
 
 def test_what_would_load_other_weights_is_refused(llama):

@@ -1,75 +1,83 @@
-"""Switches inside transformers that make its conversion loop fit for symbolic tensors."""
+"""Running transformers' `from_pretrained` on symbolic tensors, through a subclass that lives for one call."""
 
-import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+import torch
 import transformers
-from transformers.utils.logging import set_tqdm_hook
+from transformers import PreTrainedModel
+from transformers.core_model_loading import convert_and_load_state_dict_in_model
+from transformers.distributed.fsdp import is_fsdp_enabled
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from regiontensor.trace.factories import tracing
 
-_ENVIRONMENT = {
-    "HF_DEACTIVATE_ASYNC_LOAD": "1",
-    # `accelerate launch` sets it, and then only the first rank of a host initialises anything.
-    "FSDP_CPU_RAM_EFFICIENT_LOADING": "0",
-}
-_SWITCHES = threading.RLock()
+_IN_THIS_THREAD = {"": "cpu", "<no module>": "disk"}
+"""A device map that mentions the disk makes transformers convert without its pool of threads."""
+
+_BUILDING = threading.RLock()
+"""Transformers sets the default dtype while it builds a model, so two threads must not do that together."""
 
 
-@contextmanager
-def instead_of_progress_bar(title: str, wrap: Callable[[Iterable[Any]], Iterable[Any]]) -> Iterator[None]:
-    """In this thread, the loop of transformers whose progress bar has `title` runs over `wrap(items)`."""
-    thread = threading.get_ident()
+def from_tensors(
+    model_class: type[Any], path: str, tensors: Mapping[str, torch.Tensor], **options: Any
+) -> tuple[Any, dict[str, Any]]:
+    """The model, and transformers' report of the load.
 
-    def hook(factory: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if threading.get_ident() == thread and keywords.get("desc") == title:
-            return wrap(*arguments)
-        return previous(factory, arguments, keywords) if previous else factory(*arguments, **keywords)
-
-    with _SWITCHES:
-        previous = set_tqdm_hook(hook)
-        try:
-            yield
-        finally:
-            set_tqdm_hook(previous)
-
-
-@contextmanager
-def symbolic_conversion() -> Iterator[None]:
-    """Transformers converts weights in this thread, with no progress bar, and inside `tracing()`.
-
-    Converters that fill a `torch.empty` need `tracing()`, but the model's construction and initialisation must make
-    real tensors. The progress bar is the one public hook that wraps just the loop over the converters.
+    Transformers takes a path or tensors, never both, but a class that overrides `from_pretrained` needs the path for
+    files of its own. So the tensors replace the path only where the override calls `super()`.
     """
+    report: dict[str, Any] = {}
     converted = False
 
-    def traced(items: Iterable[Any]) -> Iterator[Any]:
-        nonlocal converted
-        with loop:
-            loop.enter_context(tracing())
-            yield from items
-        converted = True
+    def from_pretrained(cls: type[Any], _path: str, *arguments: Any, **keywords: Any) -> Any:
+        keywords |= {"state_dict": tensors, "output_loading_info": True}
+        model, found = vars(PreTrainedModel)["from_pretrained"].__func__(cls, None, *arguments, **keywords)
+        report.update(found)
+        return model
 
-    with instead_of_progress_bar("Loading weights", traced), _environment(_ENVIRONMENT), ExitStack() as loop:
-        yield
+    def convert(model: Any, state: dict[str, Any], _files: object, config: Any, *_: Any, **__: Any) -> Any:
+        nonlocal converted
+        if is_deepspeed_zero3_enabled() and not config.is_quantized:
+            raise RuntimeError("regiontensor.hf cannot load under DeepSpeed ZeRO-3. Use transformers' from_pretrained.")
+        converted = True
+        # Converters that fill a `torch.empty` need this, but construction and initialisation must make real tensors.
+        with tracing():
+            return convert_and_load_state_dict_in_model(model, state, replace(config, device_map=_IN_THIS_THREAD))
+
+    overrides = {
+        "__new__": lambda _, *arguments, **keywords: model_class(*arguments, **keywords),
+        "from_pretrained": classmethod(from_pretrained),
+        "_load_pretrained_model": staticmethod(convert),
+        "_finalize_model_loading": staticmethod(_finalize_on_every_rank),
+    }
+    loader: Any = type(model_class.__name__, (model_class, type("FromTensors", (PreTrainedModel,), overrides)), {})
+    with _BUILDING:
+        model = loader.from_pretrained(path, **options)
     if not converted:
         raise RuntimeError(
             f"Transformers {transformers.__version__} did not run the loading loop that regiontensor.hf traces: this "
-            "release has changed it, or the class or DeepSpeed ZeRO-3 loads weights in another way. Upgrade "
-            "regiontensor, install transformers 5.27, or use transformers' own from_pretrained."
+            "release has changed it, or the class loads weights in another way. Upgrade regiontensor, install "
+            "transformers 5.27, or use transformers' own from_pretrained."
         )
+    return model, report
 
 
-@contextmanager
-def _environment(settings: Mapping[str, str]) -> Iterator[None]:
-    previous = {name: os.environ[name] for name in settings if name in os.environ}
-    os.environ.update(settings)
+def _finalize_on_every_rank(model: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Under `accelerate launch` with FSDP, transformers initialises nothing except on the first rank of a host."""
+    overrides = {}
+    if is_fsdp_enabled():
+        move = model._move_missing_keys_from_meta_to_device
+        overrides = {
+            # It makes an exception for a model that has a quantiser, and only asks whether there is one.
+            "_move_missing_keys_from_meta_to_device": lambda keys, devices, mesh, _: move(keys, devices, mesh, True),
+            "_initialize_missing_keys": lambda _: model.initialize_weights(),
+        }
+    vars(model).update(overrides)
     try:
-        yield
+        return PreTrainedModel._finalize_model_loading(model, *arguments, **keywords)
     finally:
-        for name in settings:
-            del os.environ[name]
-        os.environ.update(previous)
+        for name in overrides:
+            del vars(model)[name]

@@ -16,7 +16,7 @@ from transformers.models.auto.auto_factory import add_generation_mixin_to_remote
 
 from regiontensor.checkpoint import load
 from regiontensor.errors import CheckpointError
-from regiontensor.hf.hooks import symbolic_conversion
+from regiontensor.hf.hooks import from_tensors
 from regiontensor.hf.quantized import ask_to_dequantize, check_scaled, spread_ragged_scales
 from regiontensor.hf.repository import Repository, open_repository
 from regiontensor.keys import listed
@@ -131,14 +131,15 @@ def _symbolic_model(
         weights = repository.weights(config)
         spread_ragged_scales(weights.tensors, quantization)
         generation_config = generation_config or repository.generation_config(overrides)
-        model, report = _from_tensors(
+        model, report = from_tensors(
             model_class,
-            repository,
+            repository.name,
             weights.tensors,
             config=config,
             dtype=(config.dtype or weights.dtype) if dtype == "auto" else dtype,
             generation_config=generation_config,
             ignore_mismatched_sizes=True,
+            **repository.hub,
             **unused,
         )
         if generation_config is None and model.can_generate() and hasattr(model, "adjust_generation_fn"):
@@ -155,28 +156,6 @@ def _symbolic_model(
         if isinstance(module, PreTrainedModel) and module.config is model.config:
             module.name_or_path = repository.title
     return cast(PreTrainedModel, model)
-
-
-def _from_tensors(
-    model_class: type[Any], repository: Repository, tensors: Mapping[str, torch.Tensor], **options: Any
-) -> tuple[Any, dict[str, Any]]:
-    """The model, and transformers' report of the load.
-
-    Transformers takes a path or tensors, never both, but a class that overrides `from_pretrained` needs the path for
-    files of its own. So the tensors replace the path only where the override calls `super()`.
-    """
-    report: dict[str, Any] = {}
-
-    def from_tensors(_class: type[Any], _path: str, *arguments: Any, **keywords: Any) -> Any:
-        keywords |= {"state_dict": tensors, "output_loading_info": True}
-        model, found = vars(PreTrainedModel)["from_pretrained"].__func__(model_class, None, *arguments, **keywords)
-        report.update(found)
-        return model
-
-    base = type("FromTensors", (PreTrainedModel,), {"from_pretrained": classmethod(from_tensors)})
-    loader: Any = type(model_class.__name__, (model_class, base), {})
-    with symbolic_conversion():
-        return loader.from_pretrained(repository.name, **repository.hub, **options), report
 
 
 def _take_refused(options: dict[str, Any]) -> None:

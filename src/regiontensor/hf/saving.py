@@ -17,7 +17,6 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from regiontensor.collective import together
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.names import DEFAULT_NAME
-from regiontensor.hf.hooks import instead_of_progress_bar
 from regiontensor.keys import listed
 from regiontensor.pauses import without_collection
 from regiontensor.save import write_checkpoint
@@ -112,7 +111,7 @@ def _same_bits(first: RegionTensor, second: RegionTensor) -> bool:
 
 def _config_files(model: PreTrainedModel, state: Mapping[str, RegionTensor]) -> dict[str, bytes]:
     """All that the model's own `save_pretrained` writes but the weights, with a config that describes `state`."""
-    with TemporaryDirectory() as directory, instead_of_progress_bar("Writing model shards", iter):
+    with TemporaryDirectory() as directory:
         own = model.config
         model.config = config = copy.deepcopy(own)
         try:
