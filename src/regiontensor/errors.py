@@ -13,8 +13,11 @@ class CheckpointError(Exception):
     """A checkpoint cannot be read, written or loaded. The message names the file or tensor, and the cause."""
 
 
-class UnsupportedRegionOp(TypeError):
-    """An operation cannot run on symbolic tensors. The message names it, and the line that called it."""
+class UnsupportedRegionOp(Exception):
+    """An operation cannot run on symbolic tensors. The message names it, and the line that called it.
+
+    It is not a `TypeError`, which torch's operators swallow: `x == y` would be False, and `x += y` would rebind `x`.
+    """
 
 
 def user_line() -> str:

@@ -126,9 +126,10 @@ def test_a_refused_write_is_not_turned_into_a_rebinding(name):
         getattr(operator, name)(symbolic[:, 1:], symbolic[:, :-1])
 
 
-def test_other_refusals_are_type_errors():
-    with pytest.raises(TypeError, match="no file behind it"):
+def test_a_refusal_is_a_plain_exception():
+    with pytest.raises(rt.UnsupportedRegionOp, match="no file behind it") as caught:
         torch.ones(3)[:] = unreadable(3)
+    assert caught.type is rt.UnsupportedRegionOp and not isinstance(caught.value, TypeError)
 
 
 @pytest.mark.parametrize("compare", [operator.eq, operator.ne, operator.lt, operator.matmul])
