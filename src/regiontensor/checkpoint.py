@@ -35,7 +35,13 @@ class OpenedCheckpoint(dict[str, RegionTensor]):
 
 
 def open_checkpoint(path: str | os.PathLike[str]) -> OpenedCheckpoint:
-    """The tensors of a weight file, an index, a directory or a URL, by name. Only headers are read."""
+    """The tensors of a weight file, an index, a directory or a URL, by name. Only headers are read.
+
+    Example:
+        >>> rt.save_checkpoint({"w": torch.arange(6.0).view(2, 3)}, "original")
+        >>> rt.open_checkpoint("original")
+        {'w': RegionTensor([2, 3], torch.float32, 1 block from 'w')}
+    """
     with without_collection():
         return symbolic_tensors(read_checkpoint(path))
 
@@ -86,6 +92,12 @@ def load(
         progress: Called with the bytes done and the bytes in all.
         threads: How many threads read. By default one for each core, or more while reads wait for a disk or network.
         buffer_size: The budget for staging buffers, in bytes.
+
+    Example:
+        >>> rt.save_checkpoint({"w": torch.arange(6.0).view(2, 3)}, "original")
+        >>> tensors = rt.open_checkpoint("original")
+        >>> rt.load({"column": tensors["w"][:, 1] * 2})
+        {'column': tensor([2., 8.])}
     """
     loaded = Plan(fresh_outputs(tensors, device), threads=threads, buffer_size=buffer_size).execute(progress=progress)
     if isinstance(tensors, OpenedCheckpoint):  # a later save or load needs what it knows

@@ -10,13 +10,25 @@ _LIBRARIES = frozenset(
 
 
 class CheckpointError(Exception):
-    """A checkpoint cannot be read, written or loaded. The message names the file or tensor, and the cause."""
+    """A checkpoint cannot be read, written or loaded. The message names the file or tensor, and the cause.
+
+    Example:
+        >>> rt.load_into({"w": torch.empty(2)}, {"w": torch.ones(3)})
+        Traceback (most recent call last):
+        regiontensor.errors.CheckpointError: 'w' has shape [3], but its destination has [2].
+    """
 
 
 class UnsupportedRegionOp(Exception):
     """An operation cannot run on symbolic tensors. The message names it, and the line that called it.
 
     It is not a `TypeError`, which torch's operators swallow: `x == y` would be False, and `x += y` would rebind `x`.
+
+    Example:
+        >>> w = rt.RegionTensor.leaf("w", (2, 3), torch.float32)
+        >>> w[0, 0].item()
+        Traceback (most recent call last):
+        regiontensor.errors.UnsupportedRegionOp: Reading values at ...: the leaf 'w' has no file behind it. ...
     """
 
 

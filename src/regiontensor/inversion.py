@@ -56,6 +56,13 @@ def invert(
 
     Raises:
         UnsupportedRegionOp: The conversion does arithmetic, drops part of a tensor, or has real values.
+
+    Example:
+        >>> rt.save_checkpoint({"w": torch.arange(6.0).view(2, 3)}, "original")
+        >>> tensors = rt.open_checkpoint("original")
+        >>> back = rt.invert({"weight": tensors["w"].T})
+        >>> rt.load(back({"weight": torch.tensor([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])}))["w"].tolist()
+        [[1.0, 3.0, 5.0], [2.0, 4.0, 6.0]]
     """
     check_dict(tensors)
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}

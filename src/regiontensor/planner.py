@@ -37,6 +37,12 @@ class RemapLoadPlanner(LoadPlanner):
         allow_deferred: Whether an operation may need its whole operands in memory.
         allow_partial_load: In `dcp.load`, leave alone the entries that `tensors` lacks, rather than raise.
         threads, buffer_size: As for `load`.
+
+    Example:
+        >>> rt.save_checkpoint({"w": torch.arange(6.0).view(2, 3)}, "original")
+        >>> tensors = rt.open_checkpoint("original")
+        >>> rt.RemapLoadPlanner({"row": tensors["w"][1]}).plan().bytes_read
+        12
     """
 
     def __init__(
@@ -56,7 +62,17 @@ class RemapLoadPlanner(LoadPlanner):
         }
 
     def plan(self, target: Target | None = None, *, strict: bool = True, device: Device = "cpu") -> Plan:
-        """The plan of `load_into(target, tensors)`, or with no target that of `load(tensors)`. It reads no data."""
+        """The plan of `load_into(target, tensors)`, or with no target that of `load(tensors)`. It reads no data.
+
+        Example:
+            >>> rt.save_checkpoint({"w": torch.arange(6.0).view(2, 3)}, "original")
+            >>> tensors = rt.open_checkpoint("original")
+            >>> state = {"row": torch.empty(3)}
+            >>> plan = rt.RemapLoadPlanner({"row": tensors["w"][1]}).plan(state)
+            >>> _ = plan.execute()
+            >>> state
+            {'row': tensor([3., 4., 5.])}
+        """
         filling = None if target is None else filling_of(target, self._tensors, strict, device)
         outputs = fresh_outputs(self._tensors, device) if filling is None else filling.outputs
         # Another kind of mapping may make new tensors each time that it is asked.
@@ -156,6 +172,15 @@ class RemapStorageReader(StorageReader):
     Args:
         path: The checkpoint in which to find leaves made by hand. Opened tensors know their own files.
         group, progress: As for `load_into`.
+
+    Example:
+        >>> import torch.distributed.checkpoint as dcp
+        >>> rt.save_checkpoint({"w": torch.arange(6.0).view(2, 3)}, "original")
+        >>> tensors = rt.open_checkpoint("original")
+        >>> state, planner = {"row": torch.empty(3)}, rt.RemapLoadPlanner({"row": tensors["w"][1]})
+        >>> dcp.load(state, storage_reader=rt.RemapStorageReader(), planner=planner, no_dist=True)
+        >>> state
+        {'row': tensor([3., 4., 5.])}
     """
 
     def __init__(

@@ -65,6 +65,13 @@ def save_checkpoint(
         progress: Called with the bytes done and the bytes in all, of this rank's share.
         threads: How many threads read and write.
         buffer_size: The budget for staging buffers, in bytes.
+
+    Example:
+        >>> rt.save_checkpoint({"w": torch.arange(6.0).view(2, 3)}, "original")
+        >>> tensors = rt.open_checkpoint("original")
+        >>> rt.save_checkpoint({"weight": tensors["w"].T.half()}, "converted")
+        >>> rt.open_checkpoint("converted")
+        {'weight': RegionTensor([3, 2], torch.float16, 1 block from 'weight')}
     """
     write_checkpoint(
         tensors,

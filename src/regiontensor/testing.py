@@ -41,6 +41,11 @@ def assert_matches_eager(
     Args:
         boxes: Shards to load, by converted name. Each half of each dimension and an inner box are always loaded.
         threads, buffer_size: As for `load`.
+
+    Example:
+        >>> def convert(tensors):
+        ...     return {"weight": tensors["w"].T.half()}
+        >>> rt.testing.assert_matches_eager(convert, {"w": torch.randn(4, 6)})
     """
     real = load(tensors) if any(isinstance(tensor, RegionTensor) for tensor in tensors.values()) else tensors
     real = {
@@ -143,6 +148,14 @@ def checkpoints(
 
     Args:
         shapes: By name. By default there are a few small tensors, 0-d and empty ones included.
+
+    Example:
+        >>> from hypothesis import given, settings
+        >>> @settings(max_examples=5)
+        ... @given(rt.testing.checkpoints({"w": (2, 3)}))
+        ... def test_transpose(tensors):
+        ...     rt.testing.assert_matches_eager(lambda given: {"w": given["w"].T}, tensors)
+        >>> test_transpose()
     """
     strategies = _strategies()
 
@@ -161,7 +174,16 @@ def checkpoints(
 
 
 def shard_boxes(shape: Sequence[int]) -> "SearchStrategy[Box]":
-    """A Hypothesis strategy for boxes within `shape`, as tuples of slices. Some are empty, and some are whole."""
+    """A Hypothesis strategy for boxes within `shape`, as tuples of slices. Some are empty, and some are whole.
+
+    Example:
+        >>> from hypothesis import given, settings
+        >>> @settings(max_examples=5)
+        ... @given(rt.testing.shard_boxes((2, 3)))
+        ... def test_shard(box):
+        ...     rt.testing.assert_matches_eager(dict, {"w": torch.randn(2, 3)}, boxes={"w": [box]})
+        >>> test_shard()
+    """
     strategies = _strategies()
 
     def parts(size: int) -> Any:

@@ -44,6 +44,15 @@ def load_into(
         group: A process group whose ranks all make this call. Those that hold the same shard divide its reads and
             exchange the pieces. If one fails, all raise. Without it, nothing is communicated.
         progress, threads, buffer_size: As for `load`.
+
+    Example:
+        >>> rt.save_checkpoint({"w": torch.arange(6.0).view(2, 3)}, "original")
+        >>> tensors = rt.open_checkpoint("original")
+        >>> model = torch.nn.Linear(2, 3)
+        >>> rt.load_into(model, {"weight": tensors["w"].T}, strict=False).missing_keys
+        ['bias']
+        >>> model.weight.tolist()
+        [[0.0, 3.0], [1.0, 4.0], [2.0, 5.0]]
     """
     with together(group):
         filling = filling_of(target, tensors, strict, device)

@@ -50,6 +50,13 @@ def trace_pretrained(
         cls: A model class of transformers, or an auto class.
         path: A directory, a Hub name or a URL.
         allow_missing: Let transformers initialise the weights that the checkpoint lacks, as real tensors.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2Model
+        >>> model = GPT2Model(GPT2Config(n_layer=1, n_head=1, n_embd=8))
+        >>> model.save_pretrained("tiny")
+        >>> rt.hf.trace_pretrained(GPT2Model, "tiny")["ln_f.weight"]
+        RegionTensor([8], torch.float32, 1 block from 'ln_f.weight')
     """
     with without_collection():
         model = _symbolic_model(cls, path, allow_missing, {**options, "use_kernels": False})
@@ -75,6 +82,14 @@ def from_pretrained(
         cls, path, allow_missing: As for `trace_pretrained`.
         device: By default torch's. On "meta" no weight is read, and non-persistent buffers stay real on the CPU.
         progress, threads, buffer_size: As for `load`.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2Model
+        >>> model = GPT2Model(GPT2Config(n_layer=1, n_head=1, n_embd=8))
+        >>> model.save_pretrained("tiny")
+        >>> loaded = rt.hf.from_pretrained(GPT2Model, "tiny")
+        >>> torch.equal(loaded.wte.weight, model.wte.weight)
+        True
     """
     device = torch.empty(0, device=device).device
     if on_meta := device.type == "meta":

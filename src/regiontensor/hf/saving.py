@@ -42,6 +42,13 @@ def save_pretrained(
 
     The model gives only names, shapes and configs, so it may be on the meta device. The options are those of
     `save_checkpoint`.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2Model
+        >>> model = GPT2Model(GPT2Config(n_layer=1, n_head=1, n_embd=8))
+        >>> rt.hf.save_pretrained(model, model.state_dict(), "exported")
+        >>> torch.equal(GPT2Model.from_pretrained("exported").wte.weight, model.wte.weight)
+        True
     """
     with together(group), without_collection():
         model = _unwrapped(model)

@@ -122,6 +122,11 @@ def recover(directory: str | os.PathLike[str]) -> bool:
     """Leave `directory` as it was before an interrupted save, or as that save meant it to be if it had committed.
 
     True if it had committed and had replaced old files. Every save starts with this.
+
+    Example:
+        >>> rt.save_checkpoint({"w": torch.arange(6.0).view(2, 3)}, "original")
+        >>> rt.recover("original")  # that save was not interrupted
+        False
     """
     path = Path(directory).expanduser()
     if not os.path.lexists(path / WORKSPACE):

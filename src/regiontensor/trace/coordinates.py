@@ -27,6 +27,12 @@ class RegionBlock(NamedTuple):
 
     For a plain box, there is one loop for each dimension, and `destination_steps` is the identity matrix.
     `source`, `base` and `steps` are those of the first read. A constant has none.
+
+    Example:
+        >>> w = rt.RegionTensor.leaf("w", (2, 3), torch.float32)
+        >>> [block] = (w[:, 1:] * 2).blocks
+        >>> block.source, block.base, block.lengths, block.post
+        ('w', (0, 1), (2, 2), ('mul(2)',))
     """
 
     offsets: Shape

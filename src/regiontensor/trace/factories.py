@@ -68,6 +68,15 @@ class _Tracing(TorchFunctionMode):
 
 @contextmanager
 def tracing() -> Iterator[None]:
-    """Within the block, `torch.zeros`, `empty`, `full` and the like are symbolic, so filling them reads nothing."""
+    """Within the block, `torch.zeros`, `empty`, `full` and the like are symbolic, so filling them reads nothing.
+
+    Example:
+        >>> w = rt.RegionTensor.leaf("w", (2, 3), torch.float32)
+        >>> with rt.tracing():
+        ...     padded = torch.zeros(4, 3)
+        >>> padded[:2] = w
+        >>> padded[:2].sources(), padded[2:].sources()
+        ({'w'}, set())
+    """
     with _Tracing():
         yield

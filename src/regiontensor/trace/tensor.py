@@ -66,7 +66,13 @@ def operator_rule(*operators: OpOverload) -> Callable[[Rule], Rule]:
 
 
 class RegionTensor(torch.Tensor, metaclass=EagerType):
-    """A CPU tensor that knows where each of its elements comes from, and holds none of them."""
+    """A CPU tensor that knows where each of its elements comes from, and holds none of them.
+
+    Example:
+        >>> w = rt.RegionTensor.leaf("w", (2, 3), torch.float32)
+        >>> torch.cat([w, w * 2]).T
+        RegionTensor([3, 4], torch.float32, 2 blocks from 'w')
+    """
 
     __slots__ = ("_layout", "_storage")
     _layout: Layout
@@ -77,7 +83,12 @@ class RegionTensor(torch.Tensor, metaclass=EagerType):
 
     @staticmethod
     def leaf(source: str, shape: Sequence[int], dtype: torch.dtype) -> "RegionTensor":
-        """A contiguous tensor with no file behind it, whose values are supplied later under the name `source`."""
+        """A contiguous tensor with no file behind it, whose values are supplied later under the name `source`.
+
+        Example:
+            >>> rt.RegionTensor.leaf("w", (2, 3), torch.bfloat16)
+            RegionTensor([2, 3], torch.bfloat16, 1 block from 'w')
+        """
         layout = row_major(torch.Size(shape), dtype)
         if min(layout.shape, default=0) < 0:
             raise ValueError(f"The leaf {source!r} cannot have the shape {list(shape)}.")
@@ -85,18 +96,36 @@ class RegionTensor(torch.Tensor, metaclass=EagerType):
 
     @property
     def blocks(self) -> list[RegionBlock]:
-        """Where the elements come from. No two blocks overlap."""
+        """Where the elements come from. No two blocks overlap.
+
+        Example:
+            >>> w = rt.RegionTensor.leaf("w", (2, 3), torch.float32)
+            >>> [(block.offsets, block.base) for block in torch.cat([w[1:], w[:1]]).blocks]
+            [((0, 0), (1, 0)), ((1, 0), (0, 0))]
+        """
         with without_collection():
             return list(region_blocks(current(self).blocks, self._layout.shape))
 
     def sources(self) -> set[str]:
-        """The names of the stored tensors and leaves that the elements depend on."""
+        """The names of the stored tensors and leaves that the elements depend on.
+
+        Example:
+            >>> q, k = (rt.RegionTensor.leaf(name, (2, 3), torch.float32) for name in "qk")
+            >>> torch.cat([q, k])[2:].sources()
+            {'k'}
+        """
         return {
             source.name for block in all_blocks(current(self).blocks) for source in block.sources if is_named(source)
         }
 
     def materialize(self, sources: Mapping[str, torch.Tensor] | None = None) -> torch.Tensor:
-        """The values, as a new contiguous tensor. `sources` gives the real tensor of each leaf, by name."""
+        """The values, as a new contiguous tensor. `sources` gives the real tensor of each leaf, by name.
+
+        Example:
+            >>> w = rt.RegionTensor.leaf("w", (2, 3), torch.float32)
+            >>> (w[0] * 2).materialize({"w": torch.ones(2, 3)})
+            tensor([2., 2., 2.])
+        """
         leaves = {}
         for name in self.sources() & sources.keys() if sources else ():
             assert sources is not None
