@@ -311,3 +311,8 @@ def test_kernel_copies_where_pages_line_up(stored, tmp_path, monkeypatch):
     rt.save_checkpoint(rt.open_checkpoint(tmp_path / "first"), tmp_path / "second")
     first, second = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("first", "second"))
     assert first == second and sum(sent) == 12 << 20
+
+
+def test_a_small_output_does_not_hold_all_the_results_that_it_reads(stored):
+    last_rows = torch.stack([tensor.cumsum(0)[-1] for tensor in stored.values()])
+    assert Plan([("rows", value_of(last_rows), FileRange(None, 0))], buffer_size=4 << 20).peak_memory <= 4 << 20

@@ -5,8 +5,19 @@ from collections.abc import Sequence
 import torch
 
 from regiontensor.errors import UnsupportedRegionOp
+from regiontensor.plan.buffers import temporary
+from regiontensor.plan.destinations import Memory
 from regiontensor.regions.deferred import Call
-from regiontensor.regions.layout import with_layout
+from regiontensor.regions.layout import row_major, with_layout
+
+
+def allocate_operands(memories: Sequence[Memory]) -> None:
+    """Not through the allocator, which would keep what each thread has freed."""
+    with torch.inference_mode(False):  # a call may write to its operands
+        for memory in memories:
+            layout, end = memory.room.layout, memory.room.end
+            flat = temporary(row_major((end // layout.dtype.itemsize,), layout.dtype))
+            memory.tensor, memory.address = with_layout(flat, layout), flat.data_ptr()
 
 
 def run_call(call: Call, storages: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -25,10 +25,18 @@ def depths(tensors: Mapping[int, torch.Tensor]) -> dict[int, int]:
         blocks = {index: Block(_bytes(tensors[index]), ()) for index in cluster if tensors[index].numel()}
         owners = {id(block): index for index, block in blocks.items()}
         contents = Contents(list(blocks.values()), 0, torch.uint8)
+        deepest = None
         for index, (nest, _, _) in blocks.items():
-            for other in contents.meeting(nest, 0):
-                if (earlier := owners[id(other)]) < index and _overlap(nest, other.nest):
-                    found[index] = max(found.get(index, 0), found.get(earlier, 0) + 1)
+            # Where views are nested, one comparison then settles each.
+            if deepest is not None and _overlap(nest, blocks[deepest].nest):
+                found[index] = found.get(deepest, 0) + 1
+            else:
+                near = [owners[id(block)] for block in contents.meeting(nest, 0)]
+                earlier = sorted([(found.get(other, 0), other) for other in near if other < index], reverse=True)
+                if depth := next((depth + 1 for depth, other in earlier if _overlap(nest, blocks[other].nest)), 0):
+                    found[index] = depth
+            if deepest is None or found.get(index, 0) >= found.get(deepest, 0):
+                deepest = index
     return found
 
 

@@ -11,8 +11,7 @@ import torch
 from regiontensor.internals import torch_threads
 from regiontensor.plan.batches import Job, Needs
 from regiontensor.plan.buffers import TemporariesPool
-from regiontensor.plan.calls import run_call
-from regiontensor.plan.destinations import prepare
+from regiontensor.plan.calls import allocate_operands, run_call
 from regiontensor.plan.schedule import Node
 from regiontensor.plan.worker import Worker
 from regiontensor.regions.deferred import Call
@@ -196,8 +195,7 @@ class Pool:
                 self._start(index, node)
 
     def _start(self, index: int, node: Node) -> None:
-        with torch.inference_mode(False):  # a call may write to its operands
-            prepare(node.arguments)
+        allocate_operands(node.arguments)
         self._awaited[node] = 1  # until all its jobs are made
         # Calls come first, so that other work overlaps them, and then what lets go of their results.
         rank = 0 if node.call else 1 if node.needs else 2

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import groupby
+from itertools import groupby, pairwise
 from math import isqrt
+from operator import attrgetter
 from typing import NamedTuple
 
 from regiontensor.algebra.join import compose
@@ -36,8 +37,12 @@ def by_calls(destination: FileRange | Memory, contents: Contents) -> Iterator[tu
     if len({calls_of([block]) for block in contents.blocks}) <= 1:
         yield calls_of(contents.blocks), Staged(destination, contents, range(contents.size))
         return
-    each = WINDOW // contents.dtype.itemsize
-    parts = [range(start, min(start + each, contents.size)) for start in range(0, contents.size, each)]
+    edges, end = {*range(0, contents.size, WINDOW // contents.dtype.itemsize), contents.size}, 0
+    for addresses in sorted([span(block.nest, 0) for block in contents.blocks], key=attrgetter("start")):
+        if addresses.start >= end:  # no block crosses it
+            edges.add(addresses.start)
+        end = max(end, addresses.stop)
+    parts = [range(start, stop) for start, stop in pairwise(sorted(edges))]
     for needs, run in groupby(parts, lambda part: calls_of(_between(contents, part, 0))):
         joined = list(run)
         yield needs, Staged(destination, contents, range(joined[0].start, joined[-1].stop))
