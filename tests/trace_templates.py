@@ -139,7 +139,7 @@ DEFERRED = _lines("""
     torch.fft.ifft(torch.fft.rfft({floats}.float().contiguous())).real ; torch.max_pool1d({floats}.float(), 2)
 """)
 
-READ_AT_ONCE = _lines("""
+EAGER = _lines("""
     {x}.tolist() ; {x}.float().numpy().tolist() ; {x}[{box}].item() ; float({element})
     bool({x}.flatten()[:{count}]) ; int({element} > 0)
     complex({element}) ; [0, 1][({element} > 0).long()] ; format({element}, '.2f') ; torch.equal({x}, {twin})
@@ -160,4 +160,4 @@ QUESTIONS = _lines("""
     {x}.element_size() ; {x}.nbytes ; {x}.type() ; {x}.device ; {x}.is_cpu ; {x}.is_meta ; {x}.is_floating_point()
 """)
 
-EVERYTHING = [*(template for family in BLOCKS.values() for template in family), *DEFERRED, *READ_AT_ONCE, *QUESTIONS]
+EVERYTHING = [*(template for family in BLOCKS.values() for template in family), *DEFERRED, *EAGER, *QUESTIONS]

@@ -12,7 +12,7 @@ from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 from trace_programs import Program
-from trace_templates import BLOCKS, DEFERRED, EVERYTHING, QUESTIONS, READ_AT_ONCE, VIEWS
+from trace_templates import BLOCKS, DEFERRED, EAGER, EVERYTHING, QUESTIONS, VIEWS
 
 import regiontensor as rt
 from regiontensor.internals import operator_path
@@ -36,7 +36,7 @@ def test_programs_match_eager(stored):
     class Machine(RuleBasedStateMachine):
         views, copies, constants, indexing, arithmetic, writes, rebinding = map(step, BLOCKS.values())
         more_views, more_writes = step(VIEWS), step(BLOCKS["writes"])
-        others = step(DEFERRED + READ_AT_ONCE + QUESTIONS)
+        others = step(DEFERRED + EAGER + QUESTIONS)
 
         def __init__(self):
             super().__init__()

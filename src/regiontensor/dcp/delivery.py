@@ -24,7 +24,7 @@ from regiontensor.storage.spool import Spool
 
 
 class _Unconverted(torch.Tensor):
-    """Room for quantised values. `QuantizedHuggingFaceStorageReader` promises those, and copies dequantised ones in."""
+    """A quantised buffer. `QuantizedHuggingFaceStorageReader` promises that dtype, and copies in dequantised values."""
 
     chunk_of_reader: ReaderChunk
 
@@ -50,7 +50,7 @@ class Delivery:
     def __init__(self, outputs: Iterable[Output], metadata: Metadata, **options: Any) -> None:
         self._options = options
         self._budget = (options["buffer_size"] or default_budget()) // 2
-        own, doubtful, placed = [], [], []
+        own, unproven, placed = [], [], []
         for output in outputs:
             name, value, tensor = output
             assert isinstance(tensor, torch.Tensor)
@@ -59,12 +59,12 @@ class Delivery:
                 memory = Memory(layout_of(tensor), tensor.device, tensor)
                 memory.prepare()
                 placed.append((name, blocks, tensor.detach()))
-                if not _plainly_fill(blocks, memory.room):
-                    doubtful.append(output)
+                if not _cover_directly(blocks, memory.room):
+                    unproven.append(output)
             else:
                 own.append(output)
         leaves = in_metadata(metadata)
-        Plan(doubtful, leaves=leaves, **options)  # never run: it checks deferred calls, and that all is written once
+        Plan(unproven, leaves=leaves, **options)  # never run: it checks deferred calls, and that all is written once
         requests = Requests(placed, leaves, _slices(metadata), self._budget)
         self._own = Plan([*own, *requests.independent], **options)
         self._requests = requests.requests
@@ -136,7 +136,7 @@ class Delivery:
             self._held -= request.nbytes
 
 
-def _plainly_fill(blocks: list[Block], room: Room) -> bool:
+def _cover_directly(blocks: list[Block], room: Room) -> bool:
     """Whether they write each element once, with no deferred call. Most do, and need no further check."""
     if room.expanded or not room.addressable or not room.footprint or calls_of(blocks):
         return False

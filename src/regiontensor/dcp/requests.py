@@ -131,7 +131,7 @@ class Requests:
         ]
 
     def _send_straight(self, part: _Part, tensor: torch.Tensor, uses: Counter[ReaderChunk]) -> bool:
-        """The reader's own `copy_` can move a box, turn it and cast it."""
+        """The reader's own `copy_` can copy, transpose and cast a box."""
         _, sources, expression = part.block
         if len(sources) != 1 or not part.chunks or (strides := plain_strides(part.cut)) is None:
             return False

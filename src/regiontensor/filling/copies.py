@@ -47,17 +47,17 @@ class Copies:
         self.filled: set[Place] = set()
         """The places on the meta device that need no more values."""
 
-    def outputs(self, copies: list[Copy], metas: Mapping[Place, str], *, at_once: bool = False) -> list[Output]:
+    def outputs(self, copies: list[Copy], metas: Mapping[Place, str], *, eager: bool = False) -> list[Output]:
         """What `copies` do, if made in order.
 
         Args:
             metas: The target's places on the meta device, with a name for each.
-            at_once: A hook is about to use the results, so it may apply an FP8 scale, and `view` must find them.
+            eager: A hook is about to use the results, so it may apply an FP8 scale, and `view` must find them.
         """
         written = {copy.place[0] for copy in copies}
         last: dict[Place, tuple[str, Value, torch.Tensor]] = {}
         for name, tensor, where, source in copies:
-            if (value := self._value(name, source, tensor, written, at_once)) is None:
+            if (value := self._value(name, source, tensor, written, eager)) is None:
                 self.filled.add(where)
             else:
                 last.pop(where, None)
@@ -75,7 +75,7 @@ class Copies:
             if not local.is_meta:
                 # A subclass's overrides would run in the worker threads.
                 _add(outputs, name, value, local if type(local) in (torch.Tensor, nn.Parameter) else local.detach())
-            elif where in metas and where[0] not in shared and local.is_contiguous() and not at_once:
+            elif where in metas and where[0] not in shared and local.is_contiguous() and not eager:
                 self._fresh[where] = _add(outputs, name, value, Fresh(self.device_of(tensor)))
                 self.filled.add(where)
             elif where[0] in sharing:
@@ -90,7 +90,7 @@ class Copies:
                     self.filled.add(where)
         return list(outputs.values())
 
-    def _value(self, name: str, source: Any, tensor: torch.Tensor, written: set[object], at_once: bool) -> Value | None:
+    def _value(self, name: str, source: Any, tensor: torch.Tensor, written: set[object], eager: bool) -> Value | None:
         """What this rank's part of `tensor` is to hold, if it has a part."""
         local = local_tensor(tensor)
         if not is_plain(local):
@@ -103,7 +103,7 @@ class Copies:
         # Outside its mesh, a DTensor may not even know its shape.
         if shape != tensor.shape and (local is tensor or _mesh(tensor).get_coordinate() is not None):
             raise CheckpointError(wrong_shape(name, shape, tensor.shape))
-        if dtype is not local.dtype and (problem := _cast_problem(dtype, local.dtype, at_once)):
+        if dtype is not local.dtype and (problem := _cast_problem(dtype, local.dtype, eager)):
             raise CheckpointError(f"{name!r} is {dtype} and its destination is {local.dtype}, {problem}")
         if local is not tensor:
             if (selection := self._shards.selection(name, tensor)) is None:  # type: ignore[arg-type]

@@ -115,7 +115,7 @@ class ModuleFilling:
         try:
             with without_overrides():
                 for copy in copies:
-                    recorder.put_off(copy)
+                    recorder.postpone(copy)
             with recorder.on():
                 self._run_load_state_dict(state, found, recorder)
             with without_overrides():

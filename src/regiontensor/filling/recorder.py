@@ -60,9 +60,9 @@ class _CompiledCalls(DispatchMode):
 
 
 class Recorder(TorchFunctionMode):
-    """While it is on, `copy_` into a real tensor is put off until something uses that storage.
+    """While it is on, `copy_` into a real tensor is postponed until something uses that storage.
 
-    From that use on, the storage is written at once, as in eager. If it is one of `guarded`, `undo` restores it.
+    From that use on, the storage is written eagerly. If it is one of `guarded`, `undo` restores it.
 
     Args:
         tensors: Gives the target's tensors by name, as they are at that moment.
@@ -161,10 +161,10 @@ class Recorder(TorchFunctionMode):
             source = source.detach()
             self._borrowers.setdefault(storage_of(source), []).append(storage)
         # An alias, since `tensor` may get other memory before the copy is made.
-        self.put_off(Copy("", tensor.detach() if is_plain(tensor) else tensor, where, source))
+        self.postpone(Copy("", tensor.detach() if is_plain(tensor) else tensor, where, source))
         return True
 
-    def put_off(self, copy: Copy) -> None:
+    def postpone(self, copy: Copy) -> None:
         storage = storage_of(copy.tensor)
         self.written.add(copy.place)
         self._pending.setdefault(storage, []).append(copy)
@@ -210,7 +210,7 @@ class Recorder(TorchFunctionMode):
 
     def _make(self, copies: list[Copy], metas: Mapping[Place, str]) -> None:
         if copies:
-            Plan(self._copies.outputs(copies, metas, at_once=True)).execute()
+            Plan(self._copies.outputs(copies, metas, eager=True)).execute()
 
     def _with_memory(self, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_meta or storage_of(tensor) not in self._used:

@@ -39,7 +39,7 @@ class Unreadable(NamedTuple):
 
 
 class Derived:
-    """The elements follow from other sources, in a way that loops cannot say."""
+    """The elements follow from other sources, in a way that loops cannot express."""
 
     __slots__ = ()
 

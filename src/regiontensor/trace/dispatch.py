@@ -22,7 +22,7 @@ from regiontensor.regions.layout import row_major
 from regiontensor.regions.operations import tensors_in
 from regiontensor.trace import elementwise, indexing, joining  # noqa: F401
 from regiontensor.trace.factories import COMPOSED, compose
-from regiontensor.trace.opaque import defer, run_now, written_tensors
+from regiontensor.trace.opaque import defer, run_eagerly, written_tensors
 from regiontensor.trace.tensor import (
     OPERATOR_RULES,
     RegionTensor,
@@ -37,8 +37,8 @@ from regiontensor.trace.views import grown, set_to, view, view_in_place
 from regiontensor.trace.writes import assign, copy
 
 aten = torch.ops.aten
-_AT_ONCE = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output}
-_MISTOLD = frozenset(
+_EAGER_TAGS = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output}
+_WRONG_META = frozenset(
     {
         *("native_layer_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
         *("_batch_norm_with_update", "_batch_norm_no_update", "_embedding_bag", "_embedding_bag_forward_only"),
@@ -46,9 +46,9 @@ _MISTOLD = frozenset(
         *("quantize_per_tensor", "quantize_per_tensor_dynamic", "quantize_per_channel"),
     }
 )
-"""Their meta kernels give other shapes, dtypes or strides than the CPU, so they cannot wait."""
+"""Their meta kernels give other shapes, dtypes or strides than the CPU, so they run eagerly."""
 
-_MISTOLD_STRIDES = frozenset(
+_WRONG_META_STRIDES = frozenset(
     {
         *("convolution", "reflection_pad2d", "reflection_pad3d", "replication_pad2d", "replication_pad3d"),
         *("nll_loss2d_forward", "log_sigmoid_forward", "native_dropout_backward", "floor_divide", "ldexp"),
@@ -65,7 +65,7 @@ _LINEAR_ALGEBRA = (
 def dispatch(operator: OpOverload, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     rule = rule_for(operator)
     if rule not in (view, _decompose, copy, set_to) and _meets_real_memory(operator, arguments, keywords):
-        rule = run_now
+        rule = run_eagerly
     try:
         result = rule(operator, *arguments, **keywords)
     except TooFragmented:
@@ -77,9 +77,9 @@ RegionTensor._dispatch = dispatch
 
 
 def _defer(operator: OpOverload, *arguments: Any, **keywords: Any) -> Any:
-    doubtful = operator_path(operator)[1] in _MISTOLD_STRIDES
-    now = doubtful and not all(map(_is_row_major, tensors_in(arguments, keywords)))
-    return (run_now if now else defer)(operator, *arguments, **keywords)
+    may_differ = operator_path(operator)[1] in _WRONG_META_STRIDES
+    now = may_differ and not all(map(_is_row_major, tensors_in(arguments, keywords)))
+    return (run_eagerly if now else defer)(operator, *arguments, **keywords)
 
 
 def _is_row_major(tensor: torch.Tensor) -> bool:
@@ -116,7 +116,7 @@ def rule_for(operator: OpOverload) -> Rule:
     if (
         out_parameters(operator) == ("out",)
         and (pure := without_out(operator))
-        and rule_for(pure) not in (_defer, run_now)
+        and rule_for(pure) not in (_defer, run_eagerly)
     ):
         return _into_out
     if (
@@ -125,22 +125,22 @@ def rule_for(operator: OpOverload) -> Rule:
         and not written_parameters(operator)
     ):
         return compose
-    if tags & _AT_ONCE or name in _MISTOLD or not (returns_tensors(operator) or written_parameters(operator)):
-        return run_now
+    if tags & _EAGER_TAGS or name in _WRONG_META or not (returns_tensors(operator) or written_parameters(operator)):
+        return run_eagerly
     return _defer
 
 
 @function_rule(*[getattr(torch.linalg, name) for name in _LINEAR_ALGEBRA], torch.norm, torch.Tensor.norm)
 @function_rule(torch.nuclear_norm, torch.inverse, torch.Tensor.inverse)
 def _whole(function: Any, *arguments: Any, **keywords: Any) -> Any:
-    """For a subclass, these composites pick an algorithm that rounds otherwise, or check their result at once."""
+    """For a subclass, these composites pick an algorithm that rounds otherwise, or check their result eagerly."""
     tensors = tensors_in(*arguments, *keywords.values())
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return NotImplemented  # eager then picks that algorithm too
     if any(is_wrapper(tensor) and not isinstance(tensor, RegionTensor) for tensor in tensors):
         return NotImplemented
     now = torch.is_autocast_enabled("cpu") or _meets_real_memory(function, arguments, keywords)
-    return (run_now if now else defer)(function, *arguments, **keywords)
+    return (run_eagerly if now else defer)(function, *arguments, **keywords)
 
 
 @function_rule(
@@ -158,7 +158,7 @@ def _pool(function: Any, *arguments: Any, **keywords: Any) -> Any:
     """For a subclass it takes another kernel, which keeps channels last where eager's does not."""
     operands = tensors_in(*arguments, *keywords.values())
     plain = all(_is_row_major(tensor) or (tensor.requires_grad and torch.is_grad_enabled()) for tensor in operands)
-    return NotImplemented if plain else run_now(function, *arguments, **keywords)
+    return NotImplemented if plain else run_eagerly(function, *arguments, **keywords)
 
 
 @in_torch
@@ -190,7 +190,7 @@ def _batch_norm(operator: OpOverload, *arguments: Any) -> Any:
     _, _, _, mean, variance, training, *_ = arguments
     if training and (isinstance(mean, RegionTensor) or isinstance(variance, RegionTensor)):
         raise unsupported(operator, "in training it updates its running statistics behind the dispatcher's back.")
-    return run_now(operator, *arguments)  # as for `_MISTOLD`
+    return run_eagerly(operator, *arguments)  # as for `_WRONG_META`
 
 
 @operator_rule(aten._fft_r2c.default, aten._fft_c2r.default, aten._fft_c2c.default)
@@ -198,7 +198,7 @@ def _fourier(operator: OpOverload, tensor: RegionTensor, dimensions: list[int], 
     """But for the plainest cases, the strides of the result depend on the library that torch was built with."""
     plain = len(dimensions) == 1, _is_row_major(tensor)
     inferred = any(plain) if operator is aten._fft_c2c.default else all(plain)
-    return (defer if inferred else run_now)(operator, tensor, dimensions, *arguments)
+    return (defer if inferred else run_eagerly)(operator, tensor, dimensions, *arguments)
 
 
 @operator_rule(aten.is_same_size.default)

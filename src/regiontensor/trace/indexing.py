@@ -62,7 +62,7 @@ class _Selection(NamedTuple):
 
 
 def _known(index: torch.Tensor) -> torch.Tensor | None:
-    """The values of an index, unless reading them can wait. Those of a mask cannot, since they decide a shape."""
+    """The values of an index, unless reading them can be deferred. Those of a mask decide a shape, so they cannot."""
     if not isinstance(index, RegionTensor):
         return index
     return realized([current(index)])[0] if index.dtype in _MASKS or not index.sources() else None
@@ -156,7 +156,7 @@ def _index(operator: OpOverload, tensor: torch.Tensor, indices: Sequence[torch.T
     try:
         return new(_gather(captured(tensor), selection).laid_out(result))
     except TooFragmented:
-        # Without masks the shape is known, so the call can wait.
+        # Without masks the shape is known, so the call can be deferred.
         return defer(operator, tensor, [known.get(dimension) for dimension in range(max(known) + 1)])
 
 
@@ -231,7 +231,7 @@ def _index_put(
         )
     aliased = isinstance(values, RegionTensor) and values._storage is tensor._storage
     if not values.ndim and (mask := _lone_mask(tensor, indices)) is not None:
-        # A known mask is better turned into runs, since what they overwrite is then never read.
+        # A known mask is better converted to runs, since what they overwrite is then never read.
         if aliased or (isinstance(mask, RegionTensor) and mask.sources()):
             return intercepted(tensor.masked_fill_, new(captured(mask)), new(captured(values)))
     if aliased or (selection := _select(target.layout, indices)) is None:

@@ -50,8 +50,8 @@ def join(operator: OpOverload, tensors: Sequence[torch.Tensor], dim: int = 0) ->
 
 
 @function_rule(torch.cat, torch.concat, torch.stack)
-def _join_at_once(function: Any, *arguments: Any, **keywords: Any) -> Any:
-    """A short cut: on the long way, torch asks each of hundreds of experts for its device."""
+def _join_directly(function: Any, *arguments: Any, **keywords: Any) -> Any:
+    """A fast path: through the dispatcher, torch asks each of hundreds of experts for its device."""
     tensors, *dimension = *arguments, *keywords.values()
     if not arguments or keywords.keys() - {"dim"} or [type(value) for value in dimension] not in ([], [int]):
         return NotImplemented

@@ -1,4 +1,4 @@
-"""Operations that blocks cannot say. They run on whole operands: at load time if that can wait, and else now."""
+"""Operations that blocks cannot express. They run on whole operands: deferred if possible, and else eagerly."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -85,7 +85,7 @@ class _Invocation:
         assign(self.name, tensor, value)
 
 
-def run_now(operator: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+def run_eagerly(operator: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     """Read the operands and call eager. New tensors come back real."""
     invocation = _Invocation(operator, arguments, keywords)
     tensors = invocation.tensors
@@ -141,7 +141,7 @@ def defer(operator: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any
     tensors, outputs = invocation.tensors, _Outputs(invocation.function, invocation.written)
     is_free = not any(tensor.numel() for tensor in tensors if isinstance(tensor, RegionTensor))
     if is_free or torch.device(keywords.get("device") or "cpu").type != "cpu":
-        return run_now(operator, *arguments, **keywords)
+        return run_eagerly(operator, *arguments, **keywords)
     metas = [meta_tensor(layout_of(tensor)) for tensor in tensors]
     on_meta = {**invocation.function.keywords, **({"device": "meta"} if "device" in keywords else {})}
     try:
@@ -152,9 +152,9 @@ def defer(operator: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any
         )
     except Exception:
         # Either the shape depends on values, or the call is wrong. Only eager can tell which.
-        return run_now(operator, *arguments, **keywords)
+        return run_eagerly(operator, *arguments, **keywords)
     if not inferred:
-        return run_now(operator, *arguments, **keywords)
+        return run_eagerly(operator, *arguments, **keywords)
     outputs.layouts = layouts = [_own_layout(tensor) for tensor in produced]
     call = Call(invocation.name, outputs, [invocation.value(tensor).as_argument() for tensor in tensors], layouts)
     call.promotion = invocation.promotion(layouts)

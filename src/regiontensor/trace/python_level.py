@@ -92,7 +92,7 @@ def _to_list(function: Any, tensor: RegionTensor) -> Any:
 
 @function_rule(Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__bool__, Tensor.__complex__)
 def _number(function: Any, tensor: RegionTensor) -> Any:
-    """`torch.tensor([x])` calls these with the dispatcher's way to us switched off."""
+    """`torch.tensor([x])` calls these with `__torch_dispatch__` switched off."""
     return function(realized([current(tensor)])[0]) if tensor.numel() == 1 else NotImplemented
 
 

@@ -23,7 +23,7 @@ class Storage(msgspec.Struct, eq=False, gc=False):
     """A write replaces the contents, so that values taken earlier stay as they were.
 
     After `numpy()`, `real.data = symbolic` or its reverse, the elements concerned live in `memory`, at their addresses.
-    Their blocks read it there. Taking their value copies them, and writing them changes `memory` at once.
+    Their blocks read it there. Taking their value copies them, and writing them changes `memory` eagerly.
     """
 
     held: Contents | Instance | Source

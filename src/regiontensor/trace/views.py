@@ -79,7 +79,7 @@ def resize(
 
 
 def grown(tensor: RegionTensor, layout: Layout) -> RegionTensor:
-    """Give `tensor` a new layout, and its storage the unwritten room that this needs."""
+    """Give `tensor` a new layout, and its storage the unwritten elements that this needs."""
     contents = tensor._storage.contents
     if (missing := _bytes_past_end(layout, contents)) > 0:
         size = contents.size - (-missing // contents.dtype.itemsize)
