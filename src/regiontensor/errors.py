@@ -19,10 +19,8 @@ class CheckpointError(Exception):
     """
 
 
-class UnsupportedRegionOp(Exception):
+class UnsupportedRegionOp(TypeError):
     """An operation cannot run on symbolic tensors. The message names it, and the line that called it.
-
-    It is not a `TypeError`, which torch's operators swallow: `x == y` would be False, and `x += y` would rebind `x`.
 
     Example:
         >>> w = rt.RegionTensor.leaf("w", (2, 3), torch.float32)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 
-from regiontensor.errors import CheckpointError
+from regiontensor.errors import CheckpointError, UnsupportedRegionOp
 from regiontensor.internals import (
     AUTOCAST_KEYS,
     PARAMETER_MARK,
@@ -31,6 +31,7 @@ from regiontensor.regions.sources import Source, Unreadable, in_memory
 from regiontensor.regions.values import Value, is_named
 from regiontensor.trace.coordinates import RegionBlock, region_blocks
 from regiontensor.trace.eager_types import EagerType, reported_class
+from regiontensor.trace.refusals import RefusedOperator, may_be_operator, recast
 from regiontensor.trace.storage import Storage as Storage
 from regiontensor.units import counted
 
@@ -153,11 +154,16 @@ class RegionTensor(torch.Tensor, metaclass=EagerType):
         if len(types) > 1 and not all(issubclass(kind, torch.Tensor) for kind in types):
             return NotImplemented  # such as the dimensions of functorch.dim, which come back with plain calls
         keywords = keywords or {}
-        with without_subclasses():
-            if (rule := FUNCTION_RULES.get(function)) is not None:
-                if (result := rule(function, *arguments, **keywords)) is not NotImplemented:
-                    return result
-            return intercepted(function, *arguments, **keywords)
+        try:
+            with without_subclasses():
+                if (rule := FUNCTION_RULES.get(function)) is not None:
+                    if (result := rule(function, *arguments, **keywords)) is not NotImplemented:
+                        return result
+                return intercepted(function, *arguments, **keywords)
+        except RefusedOperator as refusal:
+            if may_be_operator(function):
+                raise
+            raise recast(refusal, UnsupportedRegionOp) from refusal.__cause__
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:  # type: ignore[override]
@@ -165,8 +171,11 @@ class RegionTensor(torch.Tensor, metaclass=EagerType):
             return NotImplemented  # another subclass, such as DTensor, unwraps itself first
         if operator is _DEVICE:
             return CPU
-        with without_subclasses():
-            return cls._dispatch(operator, arguments, keywords or {})
+        try:
+            with without_subclasses():
+                return cls._dispatch(operator, arguments, keywords or {})
+        except UnsupportedRegionOp as refusal:
+            raise recast(refusal, RefusedOperator) from refusal.__cause__
 
 
 class RegionParameter(RegionTensor):
