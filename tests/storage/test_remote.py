@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import os
 import pickle
@@ -11,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
+import aiohttp
 import fsspec
 import numpy as np
 import pytest
@@ -349,16 +351,94 @@ def test_addresses_that_outlive_a_save_give_no_mixture(server, mirror, tmp_path,
         files[0].read_bytes(0, 1)
 
 
-@pytest.mark.parametrize("configured", ["url", "headers", "client_kwargs"])
-def test_credentials_stay_with_the_server_that_redirects(server, mirror, tmp_path, monkeypatch, configured):
+@pytest.mark.filterwarnings("ignore:.*Auth:DeprecationWarning")
+@pytest.mark.parametrize("in_client", [False, True])
+@pytest.mark.parametrize("kind", ["url", "Authorization", "Cookie", "PRIVATE-TOKEN", "auth", "cookies", "cookie_jar"])
+def test_credentials_stay_with_the_server_that_redirects(server, mirror, tmp_path, monkeypatch, kind, in_client):
+    async def jar():
+        jar = aiohttp.CookieJar()
+        jar.update_cookies({"key": "sesame"})
+        return jar
+
     save_file(LARGE, tmp_path / "model.safetensors")
-    headers = {"Authorization": "Bearer sesame", "Cookie": "key=sesame"}
-    options = {"url": {}, "headers": {"headers": headers}, "client_kwargs": {"client_kwargs": {"headers": headers}}}
-    monkeypatch.setitem(fsspec.config.conf, "http", options[configured])
-    url = server.url.replace("://", "://alice:hunter2@") if configured == "url" else server.url
+    options, name, value = {
+        "url": ({}, "Authorization", "Basic YTpi"),
+        "auth": ({"auth": aiohttp.BasicAuth("a", "b")}, "Authorization", "Basic YTpi"),
+        "cookies": ({"cookies": {"key": "sesame"}}, "Cookie", "key=sesame"),
+        "cookie_jar": ({"cookie_jar": asyncio.run(jar())}, "Cookie", "key=sesame"),
+    }.get(kind, ({"headers": {kind: "key=sesame"}}, kind, "key=sesame"))
+    in_client |= kind == "cookie_jar"
+    monkeypatch.setitem(fsspec.config.conf, "http", {"client_kwargs": options} if in_client else options)
+    url = server.url.replace("://", "://a:b@") if kind == "url" else server.url
     assert_holds(f"{url}/model.safetensors", LARGE)
-    assert all(seen.headers["Authorization"] for seen in server.requests)
-    assert not any(seen.headers["Authorization"] or seen.headers["Cookie"] for seen in mirror.requests)
+    assert {seen.headers[name] for seen in server.requests} == {value}
+    assert {seen.headers[name] for seen in mirror.requests} == {None}
+
+
+@pytest.mark.parametrize("in_url", [False, True])
+def test_another_origin_gets_its_own_credentials(server, mirror, tmp_path, monkeypatch, in_url):
+    save_file(LARGE, tmp_path / "model.safetensors")
+    options = {"headers": {"Authorization": "sesame"}, "cookies": {"key": "sesame"}}
+    monkeypatch.setitem(fsspec.config.conf, "http", {"client_kwargs": options})
+    Path(os.environ["NETRC"]).write_text("" if in_url else "machine localhost login a password b")
+    server.redirect = mirror.url.replace("127.0.0.1", "a:b@localhost" if in_url else "localhost") + "/door"
+    path = "/model.safetensors" + server.signature
+    mirror.faults, mirror.fault_headers = [302], {"Location": path, "Set-Cookie": "own=1; Path=/"}
+    assert_holds(f"{server.url}/model.safetensors", LARGE)
+    assert {seen.headers["Authorization"] for seen in mirror.requests} == {"Basic YTpi"}
+    assert {seen.headers["Cookie"] for seen in mirror.requests[1:]} == {"own=1"}
+
+
+@pytest.mark.parametrize("changes", [False, True])
+@pytest.mark.parametrize("answer", ["page", 200, 416, 503])
+def test_an_address_that_expires_without_saying_so(server, mirror, tmp_path, answer, changes):
+    save_file(SHARDS[0], tmp_path / "model.safetensors")
+    checkpoint = rt.open_checkpoint(f"{server.url}/model.safetensors")
+    if answer == "page":
+        mirror.moved = {mirror.requests[0].path: "/"}
+    server.signature = mirror.signature = "?Signature=new"
+    mirror.expired_status = answer
+    if changes:
+        save_file({"layer.0": SHARDS[1]["layer.1"]}, tmp_path / "model.safetensors")
+    for _ in range(2):
+        if changes:
+            with pytest.raises(rt.CheckpointError, match="was changed"):
+                rt.load(checkpoint)
+        else:
+            assert_same(rt.load(checkpoint), SHARDS[0])
+            assert len(server.requests) == 2
+
+
+EARLY, LATE = ({"Last-Modified": f"Wed, 21 Oct 2015 07:28:0{second} GMT"} for second in (0, 1))
+
+
+@pytest.mark.parametrize("redirected", [False, True])
+@pytest.mark.parametrize(
+    ("first", "later", "same"),
+    [
+        ({"ETag": '"1"'}, {"ETag": 'W/"1"'}, True),
+        ({"ETag": 'W/"1"'}, {"ETag": '"1"'}, True),
+        ({"ETag": '"1"'} | EARLY, EARLY, True),
+        (EARLY, {"ETag": '"1"'} | EARLY, True),
+        ({"ETag": '"1"'} | EARLY, {"ETag": '"1"'} | LATE, True),
+        ({"ETag": '"1"'} | EARLY, {"ETag": 'W/"2"'} | EARLY, False),
+        ({"ETag": '"1"'} | EARLY, LATE, False),
+        ({"ETag": '"1"'}, EARLY, False),
+        ({"ETag": '"1"'} | EARLY, {}, False),
+        ({"ETag": '"1"', "Date": EARLY["Last-Modified"]} | EARLY, EARLY, False),  # A rewrite could share that second.
+    ],
+)
+def test_versions_are_compared_like_with_like(request, server, tmp_path, first, later, same, redirected):
+    save_file(SHARDS[0], tmp_path / "model.safetensors")
+    holder = request.getfixturevalue("mirror") if redirected else server
+    holder.file_headers = lambda _: dict(first)
+    checkpoint = rt.open_checkpoint(f"{server.url}/model.safetensors")
+    holder.file_headers = lambda _: dict(later)
+    if same:
+        assert_same(rt.load(checkpoint), SHARDS[0])
+    else:
+        with pytest.raises(rt.CheckpointError, match="was changed"):
+            rt.load(checkpoint)
 
 
 @pytest.mark.parametrize(
@@ -392,6 +472,7 @@ def clock(monkeypatch):
     ("status", "headers", "seconds"),
     [
         (429, {"Retry-After": "8"}, 8),
+        (403, {"Retry-After": "8"}, 8),
         (503, {"Retry-After": "Wed, 21 Oct 2015 07:28:30 GMT", "Date": "Wed, 21 Oct 2015 07:28:00 GMT"}, 30),
         (429, {"RateLimit": '"resolvers";r=0;t=55'}, 55),
         (429, {"RateLimit": '"day";r=9;t=80000, "minute";r=0;t=12', "Retry-After": "3"}, 12),
@@ -406,6 +487,14 @@ def test_a_server_gets_the_wait_that_it_asks_for(server, tmp_path, clock, caplog
     assert clock.now == pytest.approx(7 * seconds, abs=0.01)
     shown = [message for logger, _, message in caplog.record_tuples if logger == "regiontensor"]
     assert shown == [f"{server.url} asks for a wait (HTTP {status}). Trying again in {seconds} s."] * 7
+
+
+def test_a_rate_limit_behind_a_redirect_is_not_an_expiry(server, mirror, tmp_path, clock):
+    save_file(SHARDS[0], tmp_path / "model.safetensors")
+    checkpoint = rt.open_checkpoint(f"{server.url}/model.safetensors")
+    mirror.faults, mirror.fault_headers = [403], {"Retry-After": "8"}
+    assert_same(rt.load(checkpoint), SHARDS[0])
+    assert (clock.now, len(server.requests)) == (pytest.approx(8), 1)
 
 
 @pytest.mark.parametrize(
@@ -481,7 +570,7 @@ def test_a_file_with_no_version_keeps_the_values_that_it_was_opened_with(server,
         pickle.loads(pickle.dumps(file)).read_bytes(position, 1)
 
 
-@pytest.mark.parametrize("tag", [{}, {"ETag": '"56273e80-248"'}])
+@pytest.mark.parametrize("tag", [{}, {"ETag": '"56273e80-248"'}, {"ETag": 'W/"1"'}])
 def test_a_rewrite_within_the_second_of_the_last_write(server, tmp_path, monkeypatch, tag):
     path, date = tmp_path / "model.safetensors", "Wed, 21 Oct 2015 07:28:00 GMT"
     save_file({"layer.0": numbered(8, 16)}, path)

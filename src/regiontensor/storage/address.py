@@ -16,20 +16,83 @@ from urllib.parse import quote
 import aiohttp
 from fsspec.implementations.http import HTTPFileSystem
 
+from regiontensor.errors import CheckpointError
 from regiontensor.storage.directory import Result
-from regiontensor.storage.remote import Connection, is_final
+from regiontensor.storage.rate_limits import timestamp
+from regiontensor.storage.remote import Connection, failed_response, is_final
 
 PIECE = 2**20
 _CREDENTIALS = ("Authorization", "Cookie")
+_PRIVATE_OPTIONS = ("headers", "auth", "cookies")
+"""aiohttp would send these wherever a redirect leads, and any header may hold a token."""
 
-Receive = Callable[[aiohttp.ClientResponse, str | None], Awaitable[Result]]
+
+class Version(NamedTuple):
+    """What a response says of the contents of a file, with the most exact first."""
+
+    linked: str | None
+    """The Hub names the contents in its redirect. The servers that it sends to may each have their own ETag."""
+    tag: str | None
+    modified: str | None
+
+    def matches(self, other: "Version") -> bool:
+        """By the most exact field that both have, since servers leave some out of partial responses."""
+        return next(
+            (ours == theirs for ours, theirs in zip(self, other, strict=True) if ours and theirs), self == other
+        )
+
+
+Receive = Callable[[aiohttp.ClientResponse, Version], Awaitable[Result]]
 """Takes a response, and the version of the file that it is from."""
+
+
+def just_modified(response: aiohttp.ClientResponse) -> float | None:
+    """The modification time, if it is the second that is passing, which another write could share."""
+    modified = timestamp(response.headers.get("Last-Modified", ""))
+    return modified if modified == timestamp(response.headers.get("Date", "")) else None
+
+
+def _version(response: aiohttp.ClientResponse, linked: str | None = None) -> Version:
+    tag = response.headers.get("ETag", "").removeprefix("W/")  # Proxies weaken it in some responses only.
+    modified = None if tag and just_modified(response) else response.headers.get("Last-Modified")
+    return Version(linked and linked.removeprefix("W/"), tag or None, modified)
+
+
+def _public(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key not in _PRIVATE_OPTIONS}
+
+
+def _take_cookies(outgoing: Any) -> list[str]:
+    return [pair for header in outgoing.headers.popall("Cookie", ()) for pair in header.split("; ") if pair]
+
+
+def _add_configured(outgoing: Any, system: Any, has_user: bool) -> None:
+    """A user in the URL, and cookies that the server has set, outrank the configuration."""
+    own, user = _take_cookies(outgoing), outgoing.headers.get("Authorization")
+    for options in system.client_kwargs, system.kwargs:
+        outgoing.headers.update(options.get("headers") or {})
+        if options.get("auth"):
+            outgoing.update_auth(options["auth"])
+    for options in system.client_kwargs, system.kwargs:
+        outgoing.update_cookies(options.get("cookies"))
+    if cookies := {pair.partition("=")[0]: pair for pair in _take_cookies(outgoing) + own}:
+        outgoing.headers["Cookie"] = "; ".join(cookies.values())
+    if has_user and user:
+        outgoing.headers["Authorization"] = user
+
+
+def _remove_configured(outgoing: Any, system: Any) -> None:
+    """A configured jar gives its cookies that name no domain to every server."""
+    jar = system.client_kwargs.get("cookie_jar") or ()
+    shared = {cookie.key for cookie in jar if not cookie["domain"]}
+    if cookies := [pair for pair in _take_cookies(outgoing) if pair.partition("=")[0] not in shared]:
+        outgoing.headers["Cookie"] = "; ".join(cookies)
 
 
 async def _session(**options: Any) -> aiohttp.ClientSession:
     timeout = aiohttp.ClientTimeout(sock_connect=20, sock_read=60)  # No limit on the total: files are large.
     defaults = {"trust_env": True, "timeout": timeout, "read_bufsize": PIECE, "requote_redirect_url": False}
-    return aiohttp.ClientSession(**{**defaults, **options})
+    return aiohttp.ClientSession(**{**defaults, **_public(options)})
 
 
 def connect() -> Connection:
@@ -58,9 +121,8 @@ class _Target(NamedTuple):
     """None if there were none."""
     credentials: dict[str, str]
     """Those that were sent there. aiohttp drops the first server's when a redirect leaves it."""
-    validator: str | None
-    version: str | None
-    """The Hub names the contents in its redirect. The servers that it sends to may each have their own ETag."""
+    version: Version
+    content_type: str
     revision: str
     checked: int
     """How many files of the directory had been opened."""
@@ -71,7 +133,7 @@ class _Expired(Exception):
 
 
 class Address:
-    """`headers` go to the origin of `url`, and not to another that it redirects to.
+    """`headers` and configured credentials go to the origin of `url`, and not to another that it redirects to.
 
     A directory's files share `revisions`, to which each adds the commit that it was opened at, or else its own URL.
     """
@@ -88,16 +150,24 @@ class Address:
         """Without the target, which differs between ranks that read one file."""
         return Address, (self._connection, self._url, self._headers)
 
-    def get(self, wanted: str | None, receive: Receive[Result]) -> Result:
-        """One attempt. `wanted` is the value of a Range header."""
+    def get(self, wanted: str | None, receive: Receive[Result], failures: list[object]) -> Result:
+        """One attempt. `wanted` is the value of a Range header. The attempts of one request share `failures`."""
         system = self._connection.system
 
         def send(target: _Target | None) -> Result:
-            return _run(self._send(system, target if target and target.url else None, wanted, receive), system.loop)
+            target = target if target and target.url else None
+            try:
+                return _run(self._send(system, target, wanted, receive), system.loop)
+            except Exception:
+                if target:
+                    failures.append(target)
+                raise
 
         for _ in range(2):
             target = self._target
-            if target and self._is_current(target):
+            if sum(failed is target for failed in failures) > 1:  # It may have expired in a way that looks passing.
+                failures.pop()  # It gets another turn if the origin fails too.
+            elif target and self._is_current(target):
                 with suppress(_Expired):
                     return send(target)
             with self._lock:  # One thread finds the new address for all.
@@ -120,13 +190,17 @@ class Address:
                     outgoing.headers.popall(name, None)
                 if outgoing.url.origin() == url.origin():
                     outgoing.headers.update(target.credentials)
-            # Given as plain headers, a token is refused by aiohttp whenever `~/.netrc` has an entry for the host.
             if outgoing.url.origin() == home.origin():
+                _add_configured(outgoing, system, has_user=bool(home.user or home.password))
                 outgoing.headers.update(self._headers)
+            else:
+                _remove_configured(outgoing, system)
+            outgoing.headers["Accept-Encoding"] = "identity"
+            if wanted:
+                outgoing.headers["Range"] = wanted
             return await send(outgoing)
 
-        headers = {**system.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
-        options = {**system.kwargs, "headers": {**headers, "Range": wanted} if wanted else headers}
+        options = _public(system.kwargs)
         options["middlewares"] = [*system.client_kwargs.get("middlewares", ()), prepare]
         if target:
             options.pop("params", None)
@@ -135,16 +209,20 @@ class Address:
             async with session.get(url, **options) as response:
                 if response.status != 416:  # The range is past the end, which tells something about the file.
                     response.raise_for_status()
-                validator = response.headers.get("ETag") or response.headers.get("Last-Modified")
-                known = target or self._remember(response, validator, checked)
-                return await receive(response, known.version if validator == known.validator else validator)
+                if not target:
+                    return await receive(response, self._remember(response, checked).version)
+                version, known = _version(response), target.version._replace(linked=None)
+                if version.matches(known) and response.content_type == target.content_type:
+                    with suppress(CheckpointError):
+                        return await receive(response, version._replace(linked=target.version.linked))
+                raise _Expired  # This may be a page that asks to sign in. Only the origin can tell of a change.
         except aiohttp.ClientError as error:
             # Stores differ in their status for an old signature: 400, 401, 403, 404 and 410 all occur.
-            if target and (isinstance(error, aiohttp.ClientConnectorError) or is_final(getattr(error, "status", None))):
+            if target and (isinstance(error, aiohttp.ClientConnectorError) or is_final(*failed_response(error))):
                 raise _Expired from None
             raise
 
-    def _remember(self, response: aiohttp.ClientResponse, validator: str | None, checked: int) -> _Target:
+    def _remember(self, response: aiohttp.ClientResponse, checked: int) -> _Target:
         def first(name: str) -> str | None:
             return next((hop.headers[name] for hop in (*response.history, response) if name in hop.headers), None)
 
@@ -152,8 +230,8 @@ class Address:
         self._target = target = _Target(
             url=str(response.url) if response.history else None,
             credentials={name: sent[name] for name in _CREDENTIALS if name in sent},
-            validator=validator,
-            version=first("X-Linked-ETag") or validator,
+            version=_version(response, first("X-Linked-ETag")),
+            content_type=response.content_type,
             revision=first("X-Repo-Commit") or self._url,
             checked=checked,
         )

@@ -5,7 +5,7 @@ import re
 import time
 import traceback
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -40,9 +40,13 @@ def public_name(url: str) -> str:
     return re.split("[?#]", _USER.sub("", url))[0]
 
 
-def is_final(status: int | None) -> bool:
+def _is_rate_limit(status: int | None, headers: Mapping[str, str]) -> bool:
+    return status == 429 or (status == 403 and "retry-after" in headers)  # GitHub sends the second form.
+
+
+def is_final(status: int | None, headers: Mapping[str, str]) -> bool:
     """Whether the same request would fail again."""
-    return status in range(400, 500) and status not in (408, 429)
+    return status in range(400, 500) and status != 408 and not _is_rate_limit(status, headers)
 
 
 def request(name: str, attempt: Callable[[], Result]) -> Result:
@@ -59,18 +63,19 @@ def request(name: str, attempt: Callable[[], Result]) -> Result:
             except Exception as error:
                 if isinstance(error, CheckpointError) or _is_mistake(error):
                     raise
-                kind, (status, headers) = type(error), _response(error)
+                kind, (status, headers) = type(error), failed_response(error)
             else:
                 server.answers += 1
                 return result
             cause = f"HTTP {status}" if status else kind.__name__
             if issubclass(kind, FileNotFoundError) or status in (404, 410):
                 raise Absent(*missing(name).args)
-            if issubclass(kind, PermissionError) or status in (401, 403) or "Credentials" in cause:
+            refused = issubclass(kind, PermissionError) or status in (401, 403) or "Credentials" in cause
+            if refused and not _is_rate_limit(status, headers):
                 raise Refused(f"{name} cannot be read: access was refused ({cause}). Check your credentials.")
             if status == 416:  # The range is past the end of a new version.
                 raise changed(name)
-            if issubclass(kind, ValueError) or is_final(status):
+            if issubclass(kind, ValueError) or is_final(status, headers):
                 raise CheckpointError(f"{name} cannot be read: the request is not valid ({cause}). Check the address.")
             if seconds := requested_wait(headers):
                 waits, answers, waited = waits + 1 if answers == server.answers else 1, server.answers, waited + seconds
@@ -97,7 +102,7 @@ def _is_mistake(error: Exception) -> bool:
     return not isinstance(error, OSError) and (ours or isinstance(error, _MISTAKES))
 
 
-def _response(error: BaseException | None) -> tuple[int | None, dict[str, str]]:
+def failed_response(error: BaseException | None) -> tuple[int | None, dict[str, str]]:
     """The status and headers of the response that caused `error`, wherever its client keeps them."""
     while error:
         response: Any = getattr(error, "response", None)

@@ -11,10 +11,9 @@ from urllib.parse import quote, urlsplit
 
 import aiohttp
 
-from regiontensor.storage.address import PIECE, Address, Receive, connect
+from regiontensor.storage.address import PIECE, Address, Receive, Version, connect, just_modified
 from regiontensor.storage.directory import Directory, Result
 from regiontensor.storage.file import START_LENGTH, File, changed
-from regiontensor.storage.rate_limits import timestamp
 from regiontensor.storage.remote import Absent, Connection, Refused, RemoteDirectory, RemoteFile, public_name, request
 from regiontensor.storage.spool import Spool
 
@@ -44,13 +43,14 @@ def _describe(response: aiohttp.ClientResponse) -> tuple[int, int | None]:
     return int(match[1]), int(match[2])
 
 
-def _is_recent(response: aiohttp.ClientResponse, version: str | None) -> bool:
+def _is_recent(response: aiohttp.ClientResponse, version: Version) -> bool:
     """Whether the version is only the second that is passing, which another write could share."""
-    stated = response.headers.get("Last-Modified", "")
-    modified = timestamp(stated)
-    if not (modified and version) or modified != timestamp(response.headers.get("Date", "")):
+    if not (modified := just_modified(response)):
         return False
-    return version == stated or f"{int(modified):x}" in version  # nginx makes its ETag of that time and the size.
+    if response.headers.get("ETag", "").startswith("W/"):  # Apache's way to say so.
+        return True
+    exact = version.linked or version.tag
+    return not exact or f"{int(modified):x}" in exact  # nginx makes its ETag of that time and the size.
 
 
 async def _fill(response: aiohttp.ClientResponse, skipped: int, buffers: Sequence[memoryview]) -> None:
@@ -78,8 +78,8 @@ class WebFile(RemoteFile):
             time.sleep(1)
             learn()
         # With no version, nothing would show that two ranges are of the same file.
-        self._spool = Spool(None if self._version else b"")
-        self.copied = self._stated_size is None or not self._version
+        self._spool = Spool(None if any(self._version) else b"")
+        self.copied = self._stated_size is None or not any(self._version)
         if self.copied:
             start, self._start = self._start, bytearray()
             if len(start) == self._stated_size:  # The first response held all of it.
@@ -87,13 +87,13 @@ class WebFile(RemoteFile):
         self.size = self._whole().size if self.copied else self._stated_size or 0
 
     def _get(self, wanted: str | None, receive: Receive[Result]) -> Result:
-        return request(self.name, lambda: self._address.get(wanted, receive))
+        return request(self.name, partial(self._address.get, wanted, receive, []))
 
-    async def _learn(self, length: int, response: aiohttp.ClientResponse, version: str | None) -> bool:
+    async def _learn(self, length: int, response: aiohttp.ClientResponse, version: Version) -> bool:
         """True if it is too early to rely on the version."""
         self._version, self.content_type = version, response.content_type
         self._stated_size = 0 if response.status == 416 else _describe(response)[1]
-        self._has_ranges = bool(version) and response.status == 206 and not _is_compressed(response)
+        self._has_ranges = any(version) and response.status == 206 and not _is_compressed(response)
         self._start = bytearray(min(length, self._stated_size or 0))
         await _fill(response, 0, [memoryview(self._start)])
         return _is_recent(response, version)
@@ -102,19 +102,19 @@ class WebFile(RemoteFile):
         start, self._start = self._start, bytearray()  # Handed over, since the file lives as long as its tensors.
         return start or super().read_start()
 
-    def _checked_start(self, response: aiohttp.ClientResponse, version: str | None) -> int:
+    def _checked_start(self, response: aiohttp.ClientResponse, version: Version) -> int:
         start, size = _describe(response)
-        if response.status == 416 or size not in (self._stated_size, None) or version != self._version:
+        if response.status == 416 or size not in (self._stated_size, None) or not version.matches(self._version):
             raise changed(self.name)
         return start
 
     def fetch(self, start: int, stop: int, buffers: Sequence[memoryview]) -> None:
         # A server without ranges sends the whole file each time. That will do for a header, but data is fetched once.
-        if not self._version or (not self._has_ranges and start > 8):
+        if not any(self._version) or (not self._has_ranges and start > 8):
             with self._whole().open() as reader:
                 return reader.read(start, buffers)
 
-        async def receive(response: aiohttp.ClientResponse, version: str | None) -> None:
+        async def receive(response: aiohttp.ClientResponse, version: Version) -> None:
             position = self._checked_start(response, version)
             if position > start:
                 raise ConnectionError("another range than was asked for")
@@ -124,7 +124,7 @@ class WebFile(RemoteFile):
 
     def _whole(self) -> File:
         def download(output: BinaryIO) -> None:
-            async def receive(response: aiohttp.ClientResponse, version: str | None) -> OSError | None:
+            async def receive(response: aiohttp.ClientResponse, version: Version) -> OSError | None:
                 self._checked_start(response, version)
                 output.seek(0)  # This may be a second attempt.
                 output.truncate()
