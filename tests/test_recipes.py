@@ -263,6 +263,10 @@ def test_merge_lora_refuses_ties_that_the_top_of_the_config_denies(refused, othe
         '{"peft_type": "LORA", "lora_alpha": 16, "use_rslora": "false"}',
         '{"peft_type": "LORA", "lora_alpha": 16, "alpha_pattern": ["q"]}',
         '{"peft_type": "LORA", "lora_alpha": 16, "alpha_pattern": {"q(": 2}}',
+        '{"peft_type": "LORA", "lora_alpha": 16, "alpha_pattern": {"a{99999999999}": 2}}',
+        '{"peft_type": "LORA", "lora_alpha": 16, "rank_pattern": {"a{99999999999}": 2}}',
+        '{"peft_type": "LORA", "lora_alpha": 16, "r": "x"}',
+        pytest.param("[" * 100_000, id="nested"),
     ],
 )
 def test_merge_lora_with_a_malformed_config(refused, text):
@@ -320,6 +324,13 @@ def test_merge_lora_refuses(refused):
         (pair("q"), {"kasa_config": {"beta": 1}}, "kasa_config"),
         (pair("q"), {"peft_type": "ADALORA"}, "ADALORA"),
         (pair("q") | {"q.lora_B.bias": torch.ones(4)}, {}, "lora_B.bias"),
+        (pair("q") | {"q.lora_B.bias": torch.ones(4)}, {"lora_bias": True}, "has no q.bias"),
+        (pair("q"), {"lora_bias": True}, "lacks q.lora_B.bias"),
+        (pair("q"), {"r": 4}, "q have rank 2"),
+        (pair("q"), {"r": 0}, "q have rank 2"),
+        (pair("q"), {"r": 2, "rank_pattern": {"q": 3}}, "give 3"),
+        (pair("q") | {"q.lora_B.weight": torch.ones(4, 3)}, {}, "of one rank"),
+        (pair("q"), {"modules_to_save": ["score", "embed_tokens"]}, "lacks embed_tokens.weight"),
         (pair("q", outputs=1), {}, "[1, 4] in the adapter"),
         ({}, {}, "saved empty"),
         (pair("k"), {}, "quantised"),
@@ -329,6 +340,9 @@ def test_merge_lora_refuses(refused):
         store_adapter(tensors, **settings)
         refused("merge_lora", words, adapter="adapter")
     refused("merge_lora", "--set adapter=")
+    store_adapter(pair("q"))
+    Path("adapter/tokenizer_config.json").write_text("[" * 100_000)
+    refused("merge_lora", "tokenizer_config.json is malformed", adapter="adapter")
 
 
 def store_ranks(embedding_dimension, **changes):

@@ -14,7 +14,7 @@ import torch
 
 import regiontensor as rt
 
-FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
+FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB]|B\.bias)(?:\.weight)?")
 WRAPPERS = re.compile(r"\.(base_layer|modules_to_save(\.default)?|token_adapter)(?=\.)")
 EMBEDDING = re.compile(
     r"(.*\.)?(embed_tokens|embed_in|embed_out|wte|word_embeddings|shared|lm_head|decoder|proj_out)\.weight"
@@ -27,11 +27,15 @@ PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 VOCABULARY_FILE = re.compile(r"(tokenizer|tekken|vocab)\.(json|txt)|merges\.txt|.+\.(model(\.v\d+)?|spm|tiktoken)")
 TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+MALFORMED = (ValueError, OverflowError, RecursionError, msgspec.ValidationError, re.error)
 
 
 class Settings(msgspec.Struct):
     lora_alpha: float
     alpha_pattern: dict[str, float] | None = None
+    r: int | None = None
+    rank_pattern: dict[str, int] | None = None
+    lora_bias: bool | None = None
     use_rslora: bool | None = None
     fan_in_fan_out: bool | None = None
     modules_to_save: list[str] | None = None
@@ -70,10 +74,20 @@ def convert(tensors, adapter: str, config=None, companion_files=None):
         name = base.find(f"{module}.weight")
         if name in base.ties:  # PEFT's merge would change both, unlike the adapter that was trained.
             raise rt.CheckpointError(f"The adapter changes {name}, which is tied. Untie the base model first.")
-        if pair.keys() != {"A", "B"} or pair["A"].ndim != 2:
-            raise rt.CheckpointError(f"The adapter of {module} is not a pair of matrices, lora_A and lora_B.")
-        weight = merged[name]
-        delta = pair["B"].float() @ pair["A"].float() * scaling(settings, module, rank=len(pair["A"]))
+        bias = pair.pop("B.bias", None)
+        if pair.keys() != {"A", "B"} or pair["A"].ndim != 2 or pair["B"].shape[1:] != pair["A"].shape[:1]:
+            raise rt.CheckpointError(
+                f"The adapter of {module} is not a pair of matrices of one rank, lora_A and lora_B."
+            )
+        if (bias is not None) != bool(settings.lora_bias):
+            raise rt.CheckpointError(
+                f"The adapter {'lacks' if bias is None else 'has'} {module}.lora_B.bias, "
+                f"but its config has lora_bias={bool(settings.lora_bias)}."
+            )
+        weight, scale = merged[name], scaling(settings, module, rank=len(pair["A"]))
+        if bias is not None:
+            add_bias(base, merged, name.removesuffix("weight") + "bias", bias.float() * scale)
+        delta = pair["B"].float() @ pair["A"].float() * scale
         if is_embedding:
             delta = delta.T.to(weight.dtype)  # PEFT rounds this one before it adds it.
         elif base.is_transposed(name, settings):
@@ -83,6 +97,15 @@ def convert(tensors, adapter: str, config=None, companion_files=None):
     if companion_files is not None:
         take_tokenizer(directory, companion_files)
     return merged
+
+
+def add_bias(base, merged, name, delta):
+    if name in base.ties:
+        raise rt.CheckpointError(f"The adapter changes {name}, which is tied. Untie the base model first.")
+    if name not in merged:
+        raise rt.CheckpointError(f"The adapter has lora_bias=True, but the base model has no {name} to add it to.")
+    check_shape(name, delta.shape, merged[name].shape)
+    merged[name] = (merged[name] + delta).to(merged[name].dtype)
 
 
 def read_settings(path):
@@ -96,18 +119,28 @@ def read_settings(path):
         if unusual:
             raise rt.CheckpointError(f"{path} has {unusual[0]}={fields.get(unusual[0])!r}, so it is not plain LoRA.")
         settings = msgspec.convert(fields, Settings)
-        for pattern, alpha in [("", settings.lora_alpha), *(settings.alpha_pattern or {}).items()]:
-            re.compile(f"({pattern})")
+        for pattern in [*(settings.alpha_pattern or ()), *(settings.rank_pattern or ())]:
+            for_module({pattern: 0}, "", 0)  # Compiles it.
+        for alpha in [settings.lora_alpha, *(settings.alpha_pattern or {}).values()]:
             if not math.isfinite(alpha):
                 raise ValueError(f"an alpha is {alpha}")
-    except (ValueError, msgspec.ValidationError, re.error) as error:
+    except MALFORMED as error:
         raise rt.CheckpointError(f"{path} is malformed: {error}. Save or download the adapter again.") from None
     return settings
 
 
+def for_module(patterns, module, default):
+    return next((patterns[key] for key in patterns or () if re.fullmatch(rf"(.*\.)?({key})", module)), default)
+
+
 def scaling(settings, module, rank):
-    patterns = (settings.alpha_pattern or {}).items()
-    alpha = next((alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module)), settings.lora_alpha)
+    stated = for_module(settings.rank_pattern, module, settings.r)
+    if not rank or stated not in (rank, None):
+        raise rt.CheckpointError(
+            f"The factors of {module} have rank {rank}, but `r` and `rank_pattern` in the adapter's config give "
+            f"{stated}. Save or download the adapter again."
+        )
+    alpha = for_module(settings.alpha_pattern, module, settings.lora_alpha)
     return alpha / (math.sqrt(rank) if settings.use_rslora else rank)
 
 
@@ -116,21 +149,31 @@ def replace_whole(base, whole, settings):
     merged, given = dict(base.tensors), {base.find(key): key for key in whole}
     for name, key in given.items():
         merged[name] = whole[key].to(base.stored(name).dtype)
-    for group in {base.ties[name] for name in given if name in base.ties}:
+    check_saved(base, given, settings.modules_to_save or ())
+    tied, differing = {}, None
+    for group in dict.fromkeys(base.ties[name] for name in given if name in base.ties):
         # PEFT gives each of `modules_to_save` a copy of its own. The others still share one tensor.
-        copied = tuple(f"{module}.weight" for module in settings.modules_to_save or ())
-        shared = [merged[name] for name in group if name in given and not given[name].endswith(copied)]
-        values = {name: merged[name] if name in given else [*shared, base.stored(name)][0] for name in group}
-        if all(torch.equal(values[group[0]], values[name]) for name in group[1:]):
-            merged = {name: values.get(name, tensor) for name, tensor in merged.items() if name in base.tensors}
-        else:
-            base.untie(group)
-            merged |= values
+        shared = [
+            merged[name]
+            for name in group
+            if name in given and not any(f"{module}." in given[name] for module in settings.modules_to_save or ())
+        ]
+        tied |= {name: merged[name] if name in given else [*shared, base.stored(name)][0] for name in group}
+        if not all(torch.equal(tied[group[0]], tied[name]) for name in group[1:]):
+            differing = group
+    if differing:
+        base.untie(differing)
+    merged = {name: tied.get(name, merged.get(name, tensor)) for name, tensor in base.tensors.items()}
     shapes = {name: base.stored(name).shape for name in merged}
     sizes = [len(merged[name]) for name in merged if merged[name].shape != shapes[name] and base.is_embedding(name)]
     if sizes:
         shapes |= base.resize_vocabulary(sizes[0])
     for name, tensor in merged.items():
+        if tensor.shape != shapes[name] and name.endswith("final_logits_bias") and name not in given:
+            # PEFT does not save this buffer of BART and its kin. Resizing cuts it, or pads it with zeros.
+            kept = tensor[:, : shapes[name][1]]
+            padding = torch.zeros(1, shapes[name][1] - kept.shape[1], dtype=tensor.dtype)
+            merged[name] = tensor = torch.cat([kept, padding], 1)
         if tensor.shape != shapes[name] and tensor.shape == base.stored(name).shape:
             raise rt.CheckpointError(
                 f"The adapter has a vocabulary of {sizes[0]} but no {name} of that size. "
@@ -138,6 +181,19 @@ def replace_whole(base, whole, settings):
             )
         check_shape(name, tensor.shape, shapes[name])
     return merged
+
+
+def check_saved(base, given, modules):
+    """PEFT needs every tensor of `modules_to_save`, and ignores an entry that names no module."""
+    names = {name: name for name in base.tensors if name.endswith(".weight")}
+    if base.model is not None:
+        names = {key: base.names[key] for key in base.weights if key in base.names}
+    for key, name in names.items():
+        if name not in given and (module := next((module for module in modules if f".{module}." in f".{key}"), None)):
+            raise rt.CheckpointError(
+                f"The adapter's config has {module} in `modules_to_save`, but the adapter lacks {key}. "
+                "Save or download the adapter again."
+            )
 
 
 def check_shape(name, new, old):
@@ -247,11 +303,12 @@ class Base:
         return self.config.get("tie_word_embeddings", True) or self.sections()[-1].get("tie_word_embeddings")
 
     def untie(self, group):
-        if len(self.ties) > 2:  # One flag governs all the ties, and in T5 the scale of the logits too.
+        # One flag governs all the ties, as of BERT's two biases, and in T5 the scale of the logits too.
+        if sum(not name.endswith(".bias") for name in self.ties) > 2:
             raise rt.CheckpointError(f"The adapter makes {' and '.join(group)} differ. Untie the base model first.")
         for section in self.sections():
             section["tie_word_embeddings"] = False
-        self.tensors, self.ties = {**self.tensors, **{name: self.stored(name) for name in group}}, {}
+        self.tensors, self.ties = {**self.tensors, **{name: self.stored(name) for name in self.ties}}, {}
 
     def resize_vocabulary(self, size):
         """Gives the new shapes of the tensors that must follow."""
@@ -260,7 +317,8 @@ class Base:
                 section["vocab_size"] = size
         if self.model is None:
             names = [name for name in self.tensors if EMBEDDING.fullmatch(re.sub(r"\.bias$", ".weight", name))]
-            return {name: (size, *self.tensors[name].shape[1:]) for name in names}
+            shapes = {name: (1, size) for name in self.tensors if name.endswith("final_logits_bias")}
+            return shapes | {name: (size, *self.tensors[name].shape[1:]) for name in names}
         weights = empty_model(self.config).state_dict()
         changed = [name for name in weights if weights[name].shape != self.weights[name].shape]
         return {self.names.get(name): weights[name].shape for name in changed}
@@ -290,7 +348,7 @@ def take_tokenizer(directory, files):
     stale = list(filter(is_tokenizer, files)) if any(map(VOCABULARY_FILE.fullmatch, own)) else []
     try:
         options = msgspec.convert(json.loads(own.get("tokenizer_config.json", b"{}")), dict)
-    except (ValueError, msgspec.ValidationError) as error:
+    except MALFORMED as error:
         raise rt.CheckpointError(f"{directory / 'tokenizer_config.json'} is malformed: {error}.") from None
     if named := sorted(directory.glob("additional_chat_templates/*.jinja")):  # Only files can be handed over.
         templates = {"default": own.pop("chat_template.jinja", None)} | {path.stem: path.read_bytes() for path in named}

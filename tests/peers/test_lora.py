@@ -1,5 +1,6 @@
 """What the LoRA recipe writes loads in transformers as the model that peft's `merge_and_unload` gives."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -33,6 +34,7 @@ def save_base(name, tied=False, dtype=torch.float32):
     options = {
         "MixtralForCausalLM": TEXT | {"num_local_experts": 2},
         "T5ForConditionalGeneration": {"vocab_size": 50, "d_model": 16, "d_ff": 24, "d_kv": 4, "num_layers": 1},
+        "BartForConditionalGeneration": {"vocab_size": 50, "d_model": 16, "encoder_layers": 1, "decoder_layers": 1},
     }.get(name, options)
     kind(kind.config_class(**options, **tie)).to(dtype).save_pretrained("base")
     return kind
@@ -126,6 +128,48 @@ def test_a_head_that_transformers_renames_and_that_has_a_bias():
         save_adapter(kind := save_base(name), 53, modules_to_save=saved)
         assert_agrees(kind, 53)
         Path("out").rename(name)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "saved, vocabulary",
+    [(["cls"], None), (["cls"], 53), (["decoder"], None), (["embeddings"], None), (["transform"], None)],
+)
+def test_saved_modules_around_two_groups_of_ties(saved, vocabulary, tied):
+    kind = save_base("BertForMaskedLM", tied)
+    save_adapter(kind, vocabulary, target_modules=["query"], modules_to_save=saved)
+    assert_agrees(kind, vocabulary)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("bias", ["none", "all"])
+def test_factors_with_a_bias(bias, dtype):
+    kind = save_base("BertForMaskedLM", True, dtype)
+    save_adapter(kind, target_modules=["query", "key"], lora_bias=True, bias=bias, rank_pattern={"key": 2})
+    assert_agrees(kind)
+
+
+@pytest.mark.parametrize("vocabulary", [53, 47])
+def test_the_bias_of_the_logits_follows_the_vocabulary(vocabulary):
+    model = (kind := save_base("BartForConditionalGeneration", tied=True)).from_pretrained("base")
+    model.final_logits_bias.normal_()
+    model.save_pretrained("base")
+    save_adapter(kind, vocabulary, target_modules=["q_proj"])
+    assert_agrees(kind, vocabulary)
+
+
+@pytest.mark.parametrize(
+    "change, words",
+    [({"r": 8}, "rank 4"), ({"rank_pattern": {"q_proj": 2}}, "rank 4"), ({"modules_to_save": ["mlp"]}, "lacks model.")],
+)
+def test_a_config_that_peft_fails_on_is_refused(capsys, change, words):
+    save_adapter(kind := save_base("LlamaForCausalLM"), target_modules=["q_proj"])
+    path = Path("adapter/adapter_config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises((RuntimeError, KeyError)):
+        peft.PeftModel.from_pretrained(load(kind, None), "adapter")
+    assert merge() == 2
+    assert words in capsys.readouterr().err
 
 
 def test_attention_beside_experts_that_transformers_joins():
