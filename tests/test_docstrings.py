@@ -24,4 +24,4 @@ def test_example(name, tmp_path, monkeypatch):
     test = doctest.DocTestParser().get_doctest(text, {"rt": rt, "torch": torch}, name, None, 0)
     failed, attempted = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS).run(test)
     assert not failed
-    assert attempted or name == "Plan"  # `RemapLoadPlanner.plan` shows one in use
+    assert attempted

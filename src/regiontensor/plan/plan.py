@@ -63,7 +63,13 @@ def default_budget() -> int:
 
 
 class Plan:
-    """The reads and the arithmetic that fill some destinations. Making one reads no tensor data."""
+    """The reads and the arithmetic that fill some destinations. Making one reads no tensor data.
+
+    Example:
+        >>> plan = rt.RemapLoadPlanner({"w": torch.ones(2)}).plan()
+        >>> plan.execute()
+        {'w': tensor([1., 1.])}
+    """
 
     def __init__(
         self,

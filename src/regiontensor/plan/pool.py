@@ -1,5 +1,6 @@
 """Running a plan's graph on threads, within a budget of memory."""
 
+import _thread
 import heapq
 import threading
 from collections import Counter, deque
@@ -93,9 +94,16 @@ class Pool:
             finally:
                 first_ended.release()
 
+        def launch() -> None:
+            try:
+                thread.start()
+            except RuntimeError as error:
+                self._error = error
+                first_ended.release()
+
         thread = threading.Thread(target=first, name="regiontensor")
         try:
-            thread.start()
+            _thread.start_new_thread(launch, ())  # `Thread.start` has locks of its own that an interrupt can corrupt
             with first_ended:
                 pass
         except KeyboardInterrupt:

@@ -67,16 +67,20 @@ class _Invocation:
         layout = layout_of(tensor)._replace(offset=0)
         return Value(layout, filled(row_major((reach(layout),), layout.dtype), constant(sample(layout.dtype))).contents)
 
+    @property
+    def has_only_integers(self) -> bool:
+        """Whether no operand or argument gives the call a floating-point dtype, so that it would take the default."""
+        given = [*self.function.arguments, *self.function.keywords.values()]
+        floats = [tensor for tensor in self.tensors if tensor.is_floating_point() or tensor.is_complex()]
+        return self._read.isdisjoint(map(id, floats)) and torch.dtype not in map(type, given)
+
     def promotion(self, results: Sequence[Layout]) -> torch.dtype | None:
-        """The default dtype, if the call computes in that because no operand or argument gives it another."""
-        default, given = torch.get_default_dtype(), [*self.function.arguments, *self.function.keywords.values()]
-        read = [tensor.dtype for tensor in self.tensors if id(tensor) in self._read]
-        if any(dtype.is_floating_point or dtype.is_complex for dtype in read) or torch.dtype in map(type, given):
-            return None
+        """The default dtype, if the call computes in that."""
         dtypes = {layout.dtype.to_real() for layout in results}
-        writes_floats = any(self.tensors[index].is_floating_point() for index in self.written)
-        compares = dtypes == {torch.bool} and torch.bool not in read and float in map(type, given)
-        return default if default in dtypes or writes_floats or compares else None
+        compares = dtypes == {torch.bool} and all(tensor.dtype != torch.bool for tensor in self.tensors)
+        compares &= float in map(type, [*self.function.arguments, *self.function.keywords.values()])
+        computes = compares or any(dtype.is_floating_point for dtype in dtypes)
+        return torch.get_default_dtype() if computes and self.has_only_integers else None
 
     def store(self, tensor: torch.Tensor, value: Value) -> None:
         assert isinstance(tensor, RegionTensor)
@@ -156,8 +160,12 @@ def defer(operator: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any
     if not inferred:
         return run_eagerly(operator, *arguments, **keywords)
     outputs.layouts = layouts = [_own_layout(tensor) for tensor in produced]
+    promotion = invocation.promotion(layouts)
+    new_dtypes = {layout.dtype.to_real() for layout in layouts[len(invocation.written) :]}
+    if promotion and new_dtypes - {promotion, torch.bool}:  # some meta kernels ignore the default dtype
+        return run_eagerly(operator, *arguments, **keywords)
     call = Call(invocation.name, outputs, [invocation.value(tensor).as_argument() for tensor in tensors], layouts)
-    call.promotion = invocation.promotion(layouts)
+    call.promotion = promotion
     values = [Value(layout, call.contents(index)) for index, layout in enumerate(layouts)]
     for index, value in zip(invocation.written, values):
         invocation.store(tensors[index], value)
