@@ -86,9 +86,11 @@ class Plan:
             if number is not None and (not isinstance(number, int) or number < 1):
                 raise ValueError(f"{option} must be a positive integer, not {number!r}.")
         self._check, self._finish = check, finish
-        self._threads, self._cores, self._buffer_size = threads, core_count(), buffer_size or default_budget()
+        self._threads, self._buffer_size = threads, buffer_size
         with without_overrides(), without_collection(), torch_threads(1):  # lookup tables are computed here
-            self._schedule = Schedule(outputs, leaves or {}, self._buffer_size, self._cores)
+            outputs = list(outputs)
+            nbytes = sum([value.nbytes for _, value, _ in outputs])
+            self._schedule = Schedule(outputs, nbytes, leaves or {}, *self._resources(nbytes))
         if not allow_deferred and self.deferred:
             operation, line, _ = self.deferred[0]
             raise UnsupportedRegionOp(f"{operation} at {line} needs whole operands, and allow_deferred is False.")
@@ -209,12 +211,20 @@ class Plan:
         devices = {memory.device for memory in self._schedule.memories.values()}
         return [device for device in devices if device.type == "cuda"]
 
-    def _limits(self) -> Limits:
-        deferred = self._buffer_size // 2 if self.deferred else 0
-        threads = self._threads or max(self._useful_threads(), _DEVICE_THREADS if self._gpus else 1)
-        return Limits(threads, self._cores, self._buffer_size - deferred, deferred)
+    def _resources(self, nbytes: int) -> tuple[int, int]:
+        """The budget and the cores for so much work. Asking the system would take a tenth of a small load."""
+        if nbytes < _WORTH_THREADS:
+            return self._buffer_size or _SMALLEST_BUDGET, 1
+        return self._buffer_size or default_budget(), core_count()
 
-    def _useful_threads(self) -> int:
+    def _limits(self) -> Limits:
+        nbytes = self._schedule.nbytes + sum([each.nbytes for each in self.deferred])
+        budget, cores = self._resources(nbytes)
+        deferred = budget // 2 if self.deferred else 0
+        threads = self._threads or max(self._useful_threads(nbytes, cores), _DEVICE_THREADS if self._gpus else 1)
+        return Limits(threads, cores, budget - deferred, deferred)
+
+    def _useful_threads(self, nbytes: int, cores: int) -> int:
         """One for each core, or more where reads wait for a disk or a network."""
         blocks = self._schedule.blocks
         sampled = [each[:: len(each) // _SAMPLES + 1] for each in blocks[:: len(blocks) // _SAMPLES + 1]]
@@ -225,10 +235,9 @@ class Plan:
             for source, start in zip(sources, nest.starts[1:])
             if type(source.origin) is Extent
         ]
-        nbytes = self._schedule.nbytes + sum([each.nbytes for each in self.deferred])
         if nbytes < _WORTH_THREADS and not any(file.remote for file, _ in places):
             return 1
-        return max([self._cores, *[file.concurrency(at) for file, at in places[:: len(places) // _SAMPLES + 1]]])
+        return max([cores, *[file.concurrency(at) for file, at in places[:: len(places) // _SAMPLES + 1]]])
 
     def _batches(self) -> Iterator[Batch]:
         return (batch for node in self._schedule.nodes for batch in node.batches)

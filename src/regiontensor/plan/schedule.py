@@ -1,7 +1,7 @@
 """A plan's graph: which batches wait for which deferred calls, and an order that frees their results early."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -42,7 +42,9 @@ class Node:
 
 
 class Schedule:
-    def __init__(self, outputs: Iterable[Output], leaves: Mapping[str, Source], buffer_size: int, cores: int) -> None:
+    def __init__(
+        self, outputs: list[Output], nbytes: int, leaves: Mapping[str, Source], buffer_size: int, cores: int
+    ) -> None:
         self.locator = Locator(leaves)
         self.nodes: list[Node] = []
         """Each comes after those that it waits for."""
@@ -50,8 +52,8 @@ class Schedule:
         """In the order of the outputs."""
         self.blocks: list[list[Block]] = []
         """All that the plan evaluates, located."""
-        outputs = list(outputs)
-        self.nbytes = sum([value.nbytes for _, value, _ in outputs])
+        self.nbytes = nbytes
+        """Of the outputs."""
         self._largest_window = max(buffer_size // 4, 1)
         self._tile_size = min(TILE, max(buffer_size // 16, 1))
         self._job_size = min(RUN, self.nbytes // (_JOBS_A_CORE * cores))
