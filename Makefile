@@ -43,7 +43,9 @@ test-bounds:
 	.venv/bin/python -m pip install -q -e '.[$*]'
 	touch $@
 
+# The packaging tests link setuptools by its list of files, which conda's build of it lacks.
 .venv-conda/has-test: pyproject.toml
 	test -d .venv-conda || micromamba create -q -y -p ./.venv-conda --override-channels -c conda-forge python=3.11 pip
+	.venv-conda/bin/python -m pip install -q --force-reinstall setuptools
 	.venv-conda/bin/python -m pip install -q -e '.[pinned,test]'
 	touch $@
