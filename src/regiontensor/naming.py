@@ -82,10 +82,15 @@ def config_of(destination: Destination, extra_files: ExtraFiles) -> dict[str, An
 
 
 def with_named_weights(
-    base: BaseName, shards: list[str], destination: Destination, extra_files: ExtraFiles, source: Checkpoint
+    base: BaseName,
+    shards: list[str],
+    destination: Destination,
+    extra_files: ExtraFiles,
+    config: dict[str, Any],
+    source: Checkpoint,
 ) -> tuple[list[str], ExtraFiles]:
     """The shards and their index, and `extra_files` with a config that names them if it named the old weights."""
-    config, entries = config_of(destination, extra_files), destination.entries()
+    entries = destination.entries()
     named = config.get(NAMED_WEIGHTS)
     # A conversion in place may be of another file than the one that the config names.
     if not isinstance(named, str) or (source.files and named not in source.files and named in entries):

@@ -147,7 +147,7 @@ def write_checkpoint(
                     metadata = tensors.metadata if isinstance(tensors, OpenedCheckpoint) else source.metadata
                 shards = lay_out(own, shard_size, base, metadata)
                 names = [shard.name for shard in shards]
-                weights, extras = with_named_weights(base, names, destination, extra_files or {}, source)
+                weights, extras = with_named_weights(base, names, destination, extra_files or {}, config, source)
                 check_extra_files(extras, weights)
                 replacement = partial(destination.replacement, base, weights, extras, source, values, overwrite)
                 if (replacing := any(replacement())) and not values:

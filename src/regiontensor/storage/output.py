@@ -1,22 +1,19 @@
 """A file that threads and processes fill together, each at its own positions."""
 
-import ctypes
 import errno
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cache
-from typing import Any
 
 from regiontensor.errors import CheckpointError
+from regiontensor.storage import system
 
 _WRITE = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
 _LONGEST_WRITE = 1 << 30  # macOS and Windows refuse 2 GiB at once
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
-_START_WRITING_BACK = 2  # SYNC_FILE_RANGE_WRITE
 
 MOST_OPEN = 128
 """Output files that one save keeps open. A process may be allowed as few as 256 descriptors."""
@@ -74,9 +71,8 @@ class OutputFile:
                 descriptor = self._open() if self._descriptor is None else self._descriptor
                 self._writers += 1
             written = writer(descriptor)
-            if written and position is not None and self._sync and (start := _linux_call("sync_file_range")):
-                # The disk then works while we do, and little is left to wait for at the end.
-                start(descriptor, ctypes.c_long(position), ctypes.c_long(length), _START_WRITING_BACK)
+            if written and position is not None and self._sync:
+                system.start_writing_back(descriptor, position, length)  # little is then left to wait for at the end
             with self._lock:
                 self._writers -= 1
                 self.share -= length * written
@@ -130,17 +126,7 @@ def _write(descriptor: int, position: int, remaining: memoryview) -> None:
 
 def _reserve(descriptor: int, size: int) -> None:
     """Allocate the file's blocks at once: a full disk shows before the work, and writes on ext4 are faster."""
-    # Not os.posix_fallocate: on file systems without the call, glibc imitates it by writing to every block.
-    if fallocate := _linux_call("fallocate"):
-        if fallocate(descriptor, 0, ctypes.c_long(0), ctypes.c_long(size)) == 0:
-            return
-        if (number := ctypes.get_errno()) in _NO_ROOM:
+    if number := system.allocate(descriptor, size):
+        if number in _NO_ROOM:
             raise OSError(number, os.strerror(number))
-    os.ftruncate(descriptor, size)
-
-
-@cache
-def _linux_call(name: str) -> Any:
-    """A function of the C library whose offsets are `long`, or None."""
-    is_64_bit_linux = sys.platform == "linux" and ctypes.sizeof(ctypes.c_long) == 8
-    return getattr(ctypes.CDLL(None, use_errno=True), name, None) if is_64_bit_linux else None
+        os.ftruncate(descriptor, size)

@@ -30,12 +30,14 @@ _MOST_MAPPED = 16 << 20
 NORMAL, RANDOM, WILL_NEED = 0, 1, 3  # POSIX_FADV_*
 _DONT_NEED, _HUGE_PAGES, _COLLAPSE = 4, 14, 25  # MADV_*. Kernels before 6.1 refuse the last.
 _READABLE = _SHARED = 1  # PROT_READ and MAP_SHARED
+_WRITE_BACK = 2  # SYNC_FILE_RANGE_WRITE
 _NO_WAIT = 8  # RWF_NOWAIT
 _COARSE_CLOCK = 5  # CLOCK_REALTIME_COARSE
 
 _POINTER, _SIZE, _INT, _LONG = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_long
 _SIGNATURES = {  # The result, then the parameters.
     "copy_file_range": (_LONG, _INT, _POINTER, _INT, _POINTER, _SIZE, _INT),
+    "fallocate": (_INT, _INT, _INT, _LONG, _LONG),
     "madvise": (_INT, _POINTER, _SIZE, _INT),
     "mincore": (_INT, _POINTER, _SIZE, _POINTER),
     "mmap": (_LONG, _POINTER, _SIZE, _INT, _INT, _INT, _LONG),
@@ -43,6 +45,7 @@ _SIGNATURES = {  # The result, then the parameters.
     "posix_fadvise": (_INT, _INT, _LONG, _LONG, _INT),
     "preadv2": (_LONG, _INT, _POINTER, _INT, _LONG, _INT),
     "process_vm_writev": (_LONG, _INT, _POINTER, _SIZE, _POINTER, _SIZE, _SIZE),
+    "sync_file_range": (_INT, _INT, ctypes.c_int64, ctypes.c_int64, _INT),
 }
 
 
@@ -66,6 +69,21 @@ def _libc(name: str) -> Callable[..., int]:
 def advise(descriptor: int, advice: int, position: int = 0, length: int = 0) -> None:
     """Say how a range of a file, or all of it, will be read. A file system is free to refuse."""
     _libc("posix_fadvise")(descriptor, position, length, advice)
+
+
+def allocate(descriptor: int, size: int) -> int:
+    """Give a file its blocks. Returns 0, or the number of the error.
+
+    Not `os.posix_fallocate`: on file systems without the call, glibc imitates it by writing to every block.
+    """
+    if _LONG(size).value != size:
+        return errno.ENOSYS
+    return _libc("fallocate")(descriptor, 0, 0, size) and ctypes.get_errno()
+
+
+def start_writing_back(descriptor: int, position: int, length: int) -> None:
+    """Have the disk start on a range that was written, without waiting for it."""
+    _libc("sync_file_range")(descriptor, position, length, _WRITE_BACK)
 
 
 def copy_range(source: int, position: int, length: int, destination: int, offset: int) -> bool:
