@@ -5,6 +5,8 @@ import compileall
 import json
 from pathlib import Path
 
+import torch
+
 import regiontensor
 from benchmarks import report
 from benchmarks.cases import CASES, OURS
@@ -28,7 +30,8 @@ def main():
     for file in regiontensor.__file__, __file__:
         compileall.compile_dir(Path(file).parent, quiet=1)
     kept = json.loads(options.keep.read_text()) if options.keep and options.keep.exists() else {}
-    wanted, results = options.cases or CASES, {}
+    wanted = options.cases or [name for name, case in CASES.items() if torch.cuda.is_available() or not case.gpu]
+    results = {}
     print(report.HEADER)
     for name, case in CASES.items():
         if name in wanted:

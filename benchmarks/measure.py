@@ -105,7 +105,7 @@ def digest(result):
         result = {name: tensor for file in result.glob("*.safetensors") for name, tensor in load_file(file).items()}
 
     def of_tensor(name):
-        tensor = result[name].detach().contiguous()
+        tensor = result[name].detach().cpu().contiguous()
         return name, tensor.dtype, tensor.shape, zlib.crc32(tensor.view(torch.uint8).numpy())
 
     def of_tensors(names):

@@ -4,7 +4,7 @@ from functools import partial
 from typing import NamedTuple
 
 from benchmarks import conversions as convert
-from benchmarks.cases import floors, ours, peers, web
+from benchmarks.cases import floors, gpu, ours, peers, web
 from regiontensor import load, open_checkpoint
 
 OURS, FLOOR, EAGER = "regiontensor", "floor", "load_file + eager"
@@ -24,6 +24,8 @@ class Case(NamedTuple):
     contenders: dict
     cold: bool = False
     """Whether the checkpoint is dropped from the page cache before each run."""
+
+    gpu: bool = False
 
 
 def loading(title, checkpoint, conversion, fraction=None, cold=False, others=None, eager=EAGER, **options):
@@ -57,6 +59,17 @@ def tuned(title, checkpoint, conversion, fraction, by_hand=None):
     """`loading`, against eager with huge pages too, and against a version that is written for speed."""
     others = both_ways("by hand", peers.eager(by_hand)) if by_hand else {}
     return loading(title, checkpoint, conversion, fraction, others={f"eager{HUGE}": peers.eager(conversion), **others})
+
+
+def to_gpu(title, checkpoint, conversion, fraction=1.0):
+    contenders = {
+        OURS: gpu.ours(conversion),
+        "load_file + eager": gpu.safetensors(conversion),
+        "load_file, pread + eager": gpu.safetensors(conversion, backend="pread"),
+        "fastsafetensors + eager": peers.buffered(gpu.fast_safetensors(conversion)),
+        "runai-model-streamer + eager": peers.buffered(gpu.model_streamer(conversion)),
+    }
+    return Case(f"To a GPU: {title}", checkpoint, contenders | {FLOOR: gpu.bus(fraction)}, gpu=True)
 
 
 _LOADERS = {
@@ -138,4 +151,17 @@ CASES = {
     "capped-tenth": saving("Stack and cast 0.27 GB, capped", "experts_tenth", convert.stack_and_cast, _CAP),
     "capped": saving("Stack and cast 2.7 GB, capped", "experts", convert.stack_and_cast, _CAP),
     "tiny-tenth": saving("10,000 tiny tensors, file to file", "tiny_tenth", convert.unchanged),
+    "gpu-whole": to_gpu("whole load", "experts", convert.stack_experts),
+    "gpu-rank": to_gpu("one rank of 8", "experts", convert.rank_of_experts, 1 / 8),
+    "gpu-cast": to_gpu("cast to float16", "dense", convert.cast),
+    "gpu-fp8": to_gpu("FP8 to bf16", "fp8", convert.dequantise_fp8),
+    "gpu-transpose": to_gpu("transpose", "matrix", convert.transpose),
+    "gpu-tiny": to_gpu("10,000 tiny tensors", "tiny_tenth", convert.unchanged),
+    "gpu-save": Case(
+        "From a GPU to a file",
+        "experts",
+        {OURS: gpu.our_save(convert.stack_experts), "save_file": gpu.safetensors_save(convert.stack_experts)}
+        | {FLOOR: floors.copying},
+        gpu=True,
+    ),
 }
