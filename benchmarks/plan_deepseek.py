@@ -23,7 +23,7 @@ from torch.distributed.tensor import Replicate, Shard, empty
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import regiontensor as rt
-from regiontensor.planner import RemapLoadPlanner
+from regiontensor.api.planner import RemapLoadPlanner
 
 HIDDEN, VOCABULARY, BLOCK, DENSE_LAYERS = 7168, 129_280, 128, 3
 SIZES = {"F8_E4M3": 1, "BF16": 2, "F32": 4}

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 
-from regiontensor.pauses import without_collection
+from regiontensor.compat import without_collection
 
 
 class Cycle:

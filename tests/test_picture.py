@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import save_file
 
 import regiontensor as rt
-from regiontensor.trace.origins import CONSTANT, Origins
 from regiontensor.trace.picture import picture
-from regiontensor.trace.values import value_of
+from regiontensor.trace.provenance import CONSTANT, Origins
+from regiontensor.trace.wrapping import value_of
 
 IMAGES = Path(__file__).parent.parent / "docs" / "images"
 SVG = "{http://www.w3.org/2000/svg}"

@@ -14,9 +14,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import regiontensor as rt
+from regiontensor.api.save import write_checkpoint
 from regiontensor.formats.dtypes import NAMES
-from regiontensor.save import write_checkpoint
-from regiontensor.storage.output import OutputFile
+from regiontensor.io.output import OutputFile
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs links, modes or resource limits")
 

@@ -4,17 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from regiontensor.checkpoint import load as load
-    from regiontensor.checkpoint import open_checkpoint as open_checkpoint
+    from regiontensor.api.invert import invert as invert
+    from regiontensor.api.load import load as load
+    from regiontensor.api.load import open_checkpoint as open_checkpoint
+    from regiontensor.api.planner import RemapLoadPlanner as RemapLoadPlanner
+    from regiontensor.api.planner import RemapStorageReader as RemapStorageReader
+    from regiontensor.api.save import save_checkpoint as save_checkpoint
     from regiontensor.errors import CheckpointError as CheckpointError
     from regiontensor.errors import UnsupportedRegionOp as UnsupportedRegionOp
-    from regiontensor.filling import load_into as load_into
-    from regiontensor.inversion import invert as invert
-    from regiontensor.plan.plan import Plan as Plan
-    from regiontensor.planner import RemapLoadPlanner as RemapLoadPlanner
-    from regiontensor.planner import RemapStorageReader as RemapStorageReader
-    from regiontensor.save import save_checkpoint as save_checkpoint
-    from regiontensor.storage.commit import recover as recover
+    from regiontensor.filling.targets import load_into as load_into
+    from regiontensor.io.commit import recover as recover
+    from regiontensor.runtime.plan import Plan as Plan
     from regiontensor.trace.coordinates import RegionBlock as RegionBlock
     from regiontensor.trace.factories import tracing as tracing
     from regiontensor.trace.tensor import RegionTensor as RegionTensor
@@ -22,18 +22,18 @@ if TYPE_CHECKING:
 # Each name is imported on first use: `--help` should not wait for torch, nor a plain load for torch.distributed.
 _MODULES = {
     "CheckpointError": "errors",
-    "Plan": "plan.plan",
+    "Plan": "runtime.plan",
     "RegionBlock": "trace.coordinates",
     "RegionTensor": "trace.tensor",
-    "RemapLoadPlanner": "planner",
-    "RemapStorageReader": "planner",
+    "RemapLoadPlanner": "api.planner",
+    "RemapStorageReader": "api.planner",
     "UnsupportedRegionOp": "errors",
-    "invert": "inversion",
-    "load": "checkpoint",
-    "load_into": "filling",
-    "open_checkpoint": "checkpoint",
-    "recover": "storage.commit",
-    "save_checkpoint": "save",
+    "invert": "api.invert",
+    "load": "api.load",
+    "load_into": "filling.targets",
+    "open_checkpoint": "api.load",
+    "recover": "io.commit",
+    "save_checkpoint": "api.save",
     "tracing": "trace.factories",
 }
 _FRONT_ENDS = ("hf", "testing")

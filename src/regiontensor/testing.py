@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from regiontensor.checkpoint import load, open_checkpoint
+from regiontensor.api.load import load, open_checkpoint
 from regiontensor.trace.tensor import RegionTensor
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from stored import assert_holds, assert_same
 
 import regiontensor as rt
-from regiontensor.storage import commit
+from regiontensor.io import commit
 
 FUSE = """
 def convert(tensors):

@@ -36,7 +36,7 @@ def test_help_imports_no_torch():
 
 def test_convert_imports_nothing_needless(run, model):
     imported = imports("convert in out --dtype bf16")
-    assert "regiontensor.save" in imported
+    assert "regiontensor.api.save" in imported
     assert not imported & {"torch.distributed.checkpoint", "torch._dynamo", "transformers", "fsspec", "sympy"}
 
 

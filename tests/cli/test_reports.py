@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from stored import entry, write_raw
 
 from regiontensor.cli import pieces
-from regiontensor.cli.tables import fold
+from regiontensor.cli.listings import fold
 
 NAN, INFINITY = float("nan"), float("inf")
 

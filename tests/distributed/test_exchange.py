@@ -15,9 +15,9 @@ from stored import assert_same
 from web_server import WebServer
 
 import regiontensor as rt
-from regiontensor.fingerprints import Fingerprints
-from regiontensor.storage.local import LocalReader
-from regiontensor.trace.values import value_of
+from regiontensor.distributed.fingerprints import Fingerprints
+from regiontensor.io.local import LocalReader
+from regiontensor.trace.wrapping import value_of
 
 
 def fill_replicas(checkpoint):
@@ -141,7 +141,7 @@ def fail_on_one(stage, entry, checkpoint):
         target["five"] = torch.zeros(2)
     error = mock.Mock(side_effect=OSError("the cause"))
     breakage = {
-        "reading": mock.patch("regiontensor.plan.plan.Plan.execute", error),
+        "reading": mock.patch("regiontensor.runtime.plan.Plan.execute", error),
         "exchanging": mock.patch("torch.Tensor.copy_", lambda to, x: error() if x.dtype == torch.uint8 else to),
     }
     try:

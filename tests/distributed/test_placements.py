@@ -18,9 +18,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import regiontensor as rt
-from regiontensor.shards import selections
+from regiontensor.distributed.shards import selections
 from regiontensor.trace.tensor import new
-from regiontensor.trace.values import value_of
+from regiontensor.trace.wrapping import value_of
 
 ENTRIES = ALONE + TOGETHER
 

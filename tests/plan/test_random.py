@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from stored import entry, write_raw
 
 import regiontensor as rt
-from regiontensor.storage import system
+from regiontensor.io import system
 from regiontensor.testing import first_difference
 
 FP8 = torch.float8_e4m3fn
@@ -145,6 +145,6 @@ def test_against_eager(seed, tmp_path):
 
 @pytest.mark.parametrize("seed", range(100, 160))
 def test_with_the_means_for_large_tensors_on_small_ones(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr("regiontensor.plan.interleaving._WORTH_JOINING", 1)
-    monkeypatch.setattr("regiontensor.plan.tables._WORTH_PAIRS", 1)
+    monkeypatch.setattr("regiontensor.planning.interleaving._WORTH_JOINING", 1)
+    monkeypatch.setattr("regiontensor.planning.tables._WORTH_PAIRS", 1)
     check(seed, tmp_path, 8_000)

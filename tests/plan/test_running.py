@@ -13,16 +13,16 @@ from safetensors.torch import load_file, save_file
 from stored import assert_same, entry, write_raw
 
 import regiontensor as rt
-from regiontensor.plan.buffers import Buffer
-from regiontensor.plan.destinations import FileRange, Fresh
-from regiontensor.plan.overlaps import depths
-from regiontensor.plan.plan import Plan
-from regiontensor.plan.worker import Worker
+from regiontensor.planning.buffers import Buffer
+from regiontensor.planning.destinations import FileRange, Fresh
+from regiontensor.planning.overlaps import depths
 from regiontensor.regions.blocks import Block, Contents, run
 from regiontensor.regions.layout import row_major
 from regiontensor.regions.sources import Source
 from regiontensor.regions.values import Value
-from regiontensor.trace.values import value_of
+from regiontensor.runtime.plan import Plan
+from regiontensor.runtime.worker import Worker
+from regiontensor.trace.wrapping import value_of
 
 
 def sparse(directory, *shape):
@@ -149,7 +149,7 @@ def test_outputs_that_share_a_deferred_result_run_together(last, stored, tmp_pat
 def test_threads_that_wait_for_reads_take_turns_to_compute(stored, monkeypatch):
     used, compute = set(), Worker._compute
     monkeypatch.setattr(Worker, "_compute", lambda *given: used.add(given[-1]) or compute(*given))
-    monkeypatch.setattr("regiontensor.plan.plan.core_count", lambda: 1)
+    monkeypatch.setattr("regiontensor.runtime.plan.core_count", lambda: 1)
     loaded = rt.load({name: tensor * 2 + 1 for name, tensor in stored.items()}, threads=8, buffer_size=32 << 20)
     assert len(used) == 1 and loaded["w3"].unique().tolist() == [7.0]
 
@@ -164,9 +164,9 @@ def test_a_save_uses_every_core(cores, convert, tmp_path, monkeypatch):
             threads.add(threading.get_ident())
             meeting.wait()
 
-    monkeypatch.setattr("regiontensor.plan.plan.core_count", lambda: cores)
-    monkeypatch.setattr("regiontensor.plan.plan.memory_size", lambda: cores << 31)
-    monkeypatch.setattr("regiontensor.storage.local.LocalFile.concurrency", lambda *_: 0)
+    monkeypatch.setattr("regiontensor.runtime.plan.core_count", lambda: cores)
+    monkeypatch.setattr("regiontensor.runtime.plan.memory_size", lambda: cores << 31)
+    monkeypatch.setattr("regiontensor.io.local.LocalFile.concurrency", lambda *_: 0)
     monkeypatch.setattr(Worker, "run", run)
     weight = sparse(tmp_path, 1 << 15, 1 << 14)
     Plan([("w", value_of(convert(weight)), FileRange(None, 0))]).execute()
@@ -174,15 +174,15 @@ def test_a_save_uses_every_core(cores, convert, tmp_path, monkeypatch):
 
 
 def test_the_default_budget_fits_the_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr("regiontensor.plan.plan.core_count", lambda: 64)
-    monkeypatch.setattr("regiontensor.plan.plan.memory_size", lambda: 200 << 20)
+    monkeypatch.setattr("regiontensor.runtime.plan.core_count", lambda: 64)
+    monkeypatch.setattr("regiontensor.runtime.plan.memory_size", lambda: 200 << 20)
     assert rt.RemapLoadPlanner({"w": sparse(tmp_path, 1 << 15, 1 << 14).half()}).plan().peak_memory <= 50 << 20
 
 
 def test_planning_makes_no_tiles(tmp_path, monkeypatch):
     weight = sparse(tmp_path, 1 << 20, 1 << 18)
-    monkeypatch.delattr("regiontensor.plan.tasks.tiles")
-    monkeypatch.delattr("regiontensor.plan.windows._job")
+    monkeypatch.delattr("regiontensor.planning.tasks.tiles")
+    monkeypatch.delattr("regiontensor.planning.windows._job")
     for destination in Fresh(), FileRange(None, 0):
         assert Plan([("w", value_of(weight.T.float()), destination)]).bytes_needed == weight.nbytes
 

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import regiontensor as rt
-from regiontensor.plan.buffers import Temporaries
-from regiontensor.plan.storing import store
+from regiontensor.planning.buffers import Temporaries
+from regiontensor.runtime.storing import store
 from regiontensor.testing import assert_matches_eager, first_difference, random_tensor
 
 FP8 = torch.float8_e4m3fn
@@ -82,7 +82,7 @@ def test_transposing_any_remainder(dtype):
 
 
 def test_transposing_without_vector_code(tensors, monkeypatch):
-    monkeypatch.setattr("regiontensor.plan.storing.transposer", lambda itemsize: None)
+    monkeypatch.setattr("regiontensor.runtime.storing.transposer", lambda itemsize: None)
     assert_matches_eager(lambda tensors: {"out": tensors["half"].T}, tensors)
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import regiontensor as rt
 from regiontensor.testing import assert_matches_eager, first_difference, random_tensor
-from regiontensor.trace.elementwise import EXACT
+from regiontensor.trace.rules.elementwise import EXACT
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]

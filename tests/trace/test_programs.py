@@ -15,8 +15,9 @@ from trace_programs import Program
 from trace_templates import BLOCKS, DEFERRED, EAGER, EVERYTHING, QUESTIONS, VIEWS
 
 import regiontensor as rt
-from regiontensor.internals import operator_path
-from regiontensor.trace import elementwise, factories, replay
+from regiontensor.compat import operator_path
+from regiontensor.trace import factories, replay
+from regiontensor.trace.rules import elementwise
 from regiontensor.trace.tensor import FUNCTION_RULES, OPERATOR_RULES
 
 EXAMPLES = int(os.environ.get("REGIONTENSOR_EXAMPLES", 1500))

@@ -8,7 +8,6 @@ from importlib import import_module
 
 from regiontensor.cli.arguments import parser
 from regiontensor.cli.failures import describe
-from regiontensor.pauses import without_collection
 
 _ERROR, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
 
@@ -17,10 +16,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and give its exit status."""
     options = parser().parse_args(arguments)
     try:
-        with without_collection():
-            command = import_module(f"{__name__}.{options.command}")
-            if arguments is None:  # the process is ours: no collection, at exit least of all, need walk torch's objects
-                gc.freeze()
+        if arguments is None:  # the process is ours: no collection, at exit least of all, need walk torch's objects
+            gc.disable()
+            import_module(f"{__name__}.{options.command}")
+            gc.freeze()
+            gc.enable()
+        command = import_module(f"{__name__}.{options.command}")
         status: int = command.run(options)
         sys.stdout.flush()
         return status

@@ -15,9 +15,9 @@ from regiontensor.formats.contents import Checkpoint
 from regiontensor.formats.discovery import CONFIG, TRAINING_STATE, is_weights
 from regiontensor.formats.names import BaseName, parse_name
 from regiontensor.formats.replacing import Destination
+from regiontensor.io.directory import Directory, LocalDirectory
+from regiontensor.io.file import File
 from regiontensor.regions.sources import Source
-from regiontensor.storage.directory import Directory, LocalDirectory
-from regiontensor.storage.file import File
 from regiontensor.units import size_text
 
 _LARGEST = 100 * 10**6

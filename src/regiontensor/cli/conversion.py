@@ -10,20 +10,20 @@ from typing import Any
 
 import torch
 
-from regiontensor.checkpoint import readable, symbolic_tensors
-from regiontensor.cli.dtypes import PLAIN, checked_cast, kinds_of, main_dtype, narrows, set_dtype, wider_than_the_bulk
+from regiontensor.api.load import readable, symbolic_tensors
+from regiontensor.cli.casting import PLAIN, checked_cast, kinds_of, main_dtype, narrows, set_dtype, wider_than_the_bulk
 from regiontensor.cli.failures import UsageError
 from regiontensor.cli.functions import Function
+from regiontensor.cli.listings import folded_list, source_remarks
 from regiontensor.cli.quantisation import are_plain, drop_quantisation, quantised, refuse_quantised
-from regiontensor.cli.tables import folded_list, source_remarks
+from regiontensor.compat import without_collection
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.checkpoint import read_checkpoint
 from regiontensor.formats.contents import Checkpoint
 from regiontensor.formats.discovery import CONFIG, is_weights
 from regiontensor.formats.validation import read_json_object
-from regiontensor.pauses import without_collection
-from regiontensor.storage.commit import is_file_name
-from regiontensor.storage.file import File
+from regiontensor.io.commit import is_file_name
+from regiontensor.io.file import File
 from regiontensor.trace.tensor import RegionTensor
 from regiontensor.units import counted
 

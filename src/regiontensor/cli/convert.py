@@ -9,20 +9,20 @@ from contextlib import contextmanager
 
 import torch.distributed as dist
 
+from regiontensor.api.save import converted_already, local_path, write_checkpoint
+from regiontensor.cli.casting import naming_overflow
 from regiontensor.cli.companions import carry, surroundings
 from regiontensor.cli.conversion import trace
-from regiontensor.cli.dtypes import naming_overflow
 from regiontensor.cli.failures import UsageError
-from regiontensor.cli.tables import printable, total
-from regiontensor.collective import place_in, together
+from regiontensor.cli.listings import printable, total
+from regiontensor.distributed.collective import place_in, together
 from regiontensor.formats.discovery import CONFIG
 from regiontensor.formats.names import DEFAULT_NAME, is_saved_as
 from regiontensor.formats.replacing import ExtraFiles
 from regiontensor.formats.writing import parse_size
-from regiontensor.plan.plan import Progress
-from regiontensor.save import converted_already, local_path, write_checkpoint
-from regiontensor.storage.commit import recover
-from regiontensor.storage.paths import is_url
+from regiontensor.io.commit import recover
+from regiontensor.io.paths import is_url
+from regiontensor.runtime.plan import Progress
 
 
 def run(options: Namespace) -> int:

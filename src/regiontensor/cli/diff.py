@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from regiontensor.checkpoint import symbolic_tensors
+from regiontensor.api.load import symbolic_tensors
 from regiontensor.cli.failures import UsageError
+from regiontensor.cli.listings import dtype_name, fold, folded_list, printable, shortened, total
 from regiontensor.cli.pieces import pieces
-from regiontensor.cli.tables import dtype_name, fold, folded_list, printable, shortened, total
 from regiontensor.formats.checkpoint import read_checkpoint
 from regiontensor.formats.dtypes import NAMES
 from regiontensor.formats.writing import DEFAULT_METADATA

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 import torch
 
-from regiontensor.cli.tables import dtype_name, listing, printable, shortened, source_remarks, total
+from regiontensor.cli.listings import dtype_name, listing, printable, shortened, source_remarks, total
 from regiontensor.formats.checkpoint import read_checkpoint
 from regiontensor.formats.writing import DEFAULT_METADATA
 from regiontensor.regions.sources import Chunks, Extent, Source, Unreadable

@@ -17,10 +17,10 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from regiontensor.cli.failures import UsageError, users_code
-from regiontensor.internals import without_overrides
+from regiontensor.compat import without_overrides
 from regiontensor.trace.eager_types import eager_type
 from regiontensor.trace.tensor import RegionTensor
-from regiontensor.trace.values import sample
+from regiontensor.trace.wrapping import sample
 
 _EAGER_TYPE = "__eager_type__"
 _IDENTITY_TESTS = ("is_", "is_not")

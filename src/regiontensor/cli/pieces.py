@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
-from regiontensor.plan.destinations import Fresh
-from regiontensor.plan.plan import Plan
-from regiontensor.trace.values import value_of
+from regiontensor.planning.destinations import Fresh
+from regiontensor.runtime.plan import Plan
+from regiontensor.trace.wrapping import value_of
 
 _BATCH = 1 << 23
 """Elements that are read at once."""

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import torch
 
-from regiontensor.checkpoint import fresh_outputs
+from regiontensor.api.load import fresh_outputs
 from regiontensor.cli.companions import surroundings
 from regiontensor.cli.conversion import trace
-from regiontensor.cli.tables import fold, listing, total
-from regiontensor.plan.destinations import FileRange
-from regiontensor.plan.plan import Plan
+from regiontensor.cli.listings import fold, listing, total
+from regiontensor.io.output import OutputFile
+from regiontensor.planning.destinations import FileRange
 from regiontensor.regions.expressions import flatten
 from regiontensor.regions.rows import Rows
-from regiontensor.storage.output import OutputFile
-from regiontensor.trace.values import value_of
+from regiontensor.runtime.plan import Plan
+from regiontensor.trace.wrapping import value_of
 from regiontensor.units import counted, size_text
 
 _HEAD = """<!doctype html>

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from regiontensor.cli.failures import UsageError
-from regiontensor.cli.tables import dtype_name
+from regiontensor.cli.listings import dtype_name
 
 QUANTISATION_FILES = ("hf_quant_config.json", "quant_config.json", "quantization_config.json", "quantize_config.json")
 """A loader that finds one of these takes the weights for quantised."""

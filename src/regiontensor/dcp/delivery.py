@@ -9,18 +9,18 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
 from regiontensor.algebra.cover import covers
+from regiontensor.compat import without_overrides
 from regiontensor.dcp.leaves import ReaderChunk, in_metadata, sources_of
 from regiontensor.dcp.requests import Request, Requests
 from regiontensor.errors import CheckpointError
-from regiontensor.internals import without_overrides
-from regiontensor.plan.destinations import Memory, Room, writable_bytes
-from regiontensor.plan.plan import Plan, default_budget
-from regiontensor.plan.schedule import Output
+from regiontensor.io.spool import Spool
+from regiontensor.planning.destinations import Memory, Room, writable_bytes
+from regiontensor.planning.schedule import Output
 from regiontensor.regions.blocks import Block
 from regiontensor.regions.deferred import calls_of
 from regiontensor.regions.layout import layout_of
 from regiontensor.regions.sources import Extent
-from regiontensor.storage.spool import Spool
+from regiontensor.runtime.plan import Plan, default_budget
 
 
 class _Unconverted(torch.Tensor):

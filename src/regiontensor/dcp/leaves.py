@@ -11,15 +11,15 @@ from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex, TensorStorageMetadata
 
 from regiontensor.errors import CheckpointError
+from regiontensor.filling.keys import suggestion
 from regiontensor.formats.checkpoint import read_checkpoint
 from regiontensor.formats.chunks import join_chunks
-from regiontensor.keys import suggestion
+from regiontensor.io.file import File
 from regiontensor.regions.blocks import Block
 from regiontensor.regions.deferred import all_blocks
 from regiontensor.regions.layout import row_major
 from regiontensor.regions.rows import Rows
 from regiontensor.regions.sources import Chunk, Chunks, Extent, Source, Unreadable
-from regiontensor.storage.file import File
 from regiontensor.trace.tensor import RegionTensor, current
 
 _IN_MEMORY = "tensors in memory"

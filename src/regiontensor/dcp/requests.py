@@ -9,8 +9,8 @@ import torch
 from regiontensor.algebra.nest import span
 from regiontensor.dcp.boxes import Box, Cut, Wanted, addressing, hull, in_coordinates, plain_strides, volume, within
 from regiontensor.dcp.leaves import ReaderChunk
-from regiontensor.plan.locate import Locator
-from regiontensor.plan.schedule import Output
+from regiontensor.planning.locate import Locator
+from regiontensor.planning.schedule import Output
 from regiontensor.regions.blocks import Block, Contents
 from regiontensor.regions.deferred import Call, Result, calls_of, in_dependency_order
 from regiontensor.regions.expressions import flatten

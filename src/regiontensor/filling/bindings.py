@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 
 from torch import Tensor, UntypedStorage
 
+from regiontensor.compat import local_tensor, without_overrides
 from regiontensor.errors import CheckpointError
 from regiontensor.filling.copies import is_plain
-from regiontensor.internals import local_tensor, without_overrides
 from regiontensor.trace.tensor import RegionTensor
 
 _LAYOUT: tuple[Callable[[Tensor], object], ...] = (

@@ -9,18 +9,18 @@ import torch
 from torch import nn
 
 from regiontensor.algebra.nest import count
+from regiontensor.compat import like, local_tensor
 from regiontensor.errors import CheckpointError
-from regiontensor.internals import like, local_tensor
-from regiontensor.plan.destinations import Destination, Fresh
-from regiontensor.plan.schedule import Output
+from regiontensor.planning.destinations import Destination, Fresh
+from regiontensor.planning.schedule import Output
 from regiontensor.regions.blocks import Contents
 from regiontensor.regions.layout import Layout, Shape, layout_of, with_layout
 from regiontensor.regions.values import Value
 from regiontensor.trace.tensor import RegionTensor
-from regiontensor.trace.values import is_wrapper, sample, value_of
+from regiontensor.trace.wrapping import is_wrapper, sample, value_of
 
 if TYPE_CHECKING:
-    from regiontensor.shards import Shards
+    from regiontensor.distributed.shards import Shards
 
 Device = torch.device | str | int
 Tensors = dict[str, torch.Tensor]
@@ -114,7 +114,7 @@ class Copies:
 
     @cached_property
     def _shards(self) -> "Shards":
-        from regiontensor.shards import Shards
+        from regiontensor.distributed.shards import Shards
 
         return Shards()
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from regiontensor.compat import EXTRA_STATE
 from regiontensor.errors import CheckpointError
-from regiontensor.internals import EXTRA_STATE
-from regiontensor.keys import flattened
+from regiontensor.filling.keys import flattened
 from regiontensor.regions.operations import map_arguments
 
 

@@ -9,6 +9,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from regiontensor.compat import (
+    EXTRA_STATE,
+    PARAMETER_MARK,
+    Members,
+    customises_loading,
+    is_fsdp_hook,
+    is_overridden,
+    load_hooks,
+    members,
+    with_versions,
+    without_overrides,
+)
 from regiontensor.errors import CheckpointError
 from regiontensor.filling.copies import (
     Copies,
@@ -21,21 +33,9 @@ from regiontensor.filling.copies import (
     wrong_shape,
 )
 from regiontensor.filling.extra_state import regroup
+from regiontensor.filling.keys import Keys, flattened, mismatch
 from regiontensor.filling.recorder import Recorder, outside_tracing
 from regiontensor.filling.snapshot import Snapshot, replace_symbolic
-from regiontensor.internals import (
-    EXTRA_STATE,
-    PARAMETER_MARK,
-    Members,
-    customises_loading,
-    is_fsdp_hook,
-    is_overridden,
-    load_hooks,
-    members,
-    with_versions,
-    without_overrides,
-)
-from regiontensor.keys import Keys, flattened, mismatch
 from regiontensor.regions.layout import is_dense, layout_of
 from regiontensor.regions.operations import map_arguments, tensors_in
 from regiontensor.trace.tensor import RegionTensor, intercepted

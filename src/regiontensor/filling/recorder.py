@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from regiontensor.compat import DispatchMode, like, local_tensor, pop_mode, push_mode, top_mode, without_overrides
 from regiontensor.errors import CheckpointError
 from regiontensor.filling.copies import Copies, Copy, Place, is_plain, place, storage_of
-from regiontensor.internals import DispatchMode, like, local_tensor, pop_mode, push_mode, top_mode, without_overrides
-from regiontensor.plan.plan import Plan
 from regiontensor.regions.layout import covering, layout_of, with_layout
 from regiontensor.regions.operations import map_arguments, tensors_in
+from regiontensor.runtime.plan import Plan
 from regiontensor.trace.tensor import RegionTensor, current, intercepted, new
-from regiontensor.trace.values import is_wrapper, meta_tensor
+from regiontensor.trace.wrapping import is_wrapper, meta_tensor
 
 Tensor: Any = torch.Tensor
 _SHAPE = Tensor.shape.__get__

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from regiontensor.compat import without_overrides
 from regiontensor.errors import CheckpointError
 from regiontensor.filling.copies import Copies, Copy, Device, place
-from regiontensor.internals import without_overrides
-from regiontensor.keys import THROUGH_STATE_DICT, Keys, Owners, flattened, mismatch
+from regiontensor.filling.keys import THROUGH_STATE_DICT, Keys, Owners, flattened, mismatch
 from regiontensor.regions.operations import tensors_in
 
 

@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from regiontensor.collective import together
+from regiontensor.compat import without_collection
+from regiontensor.distributed.collective import together
 from regiontensor.filling.copies import Device
+from regiontensor.filling.keys import Keys
 from regiontensor.filling.module import ModuleFilling
 from regiontensor.filling.state_dict import StateDictFilling
-from regiontensor.keys import Keys
-from regiontensor.pauses import without_collection
-from regiontensor.plan.plan import Plan, Progress
+from regiontensor.runtime.plan import Plan, Progress
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-    from regiontensor.exchange import SharedPlan
+    from regiontensor.distributed.exchange import SharedPlan
 
 Target = nn.Module | Mapping[str, Any]
 Filling = ModuleFilling | StateDictFilling
@@ -70,6 +70,6 @@ def filling_of(target: Target, tensors: Mapping[str, Any], strict: bool, device:
 def plan_of(filling: Filling, group: "ProcessGroup | None", **options: Any) -> "Plan | SharedPlan":
     if group is None:
         return Plan(filling.outputs, finish=filling.finish, **options)
-    from regiontensor.exchange import SharedPlan
+    from regiontensor.distributed.exchange import SharedPlan
 
     return SharedPlan(filling.outputs, group, finish=filling.finish, **options)

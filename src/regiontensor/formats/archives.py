@@ -13,10 +13,10 @@ import torch
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.pickles import StandIn, unpickle
 from regiontensor.formats.validation import ZIP_MAGIC, damaged
+from regiontensor.io.file import File, Reader
+from regiontensor.io.spool import InflatedFile
+from regiontensor.io.stream import stream
 from regiontensor.regions.sources import Extent
-from regiontensor.storage.file import File, Reader
-from regiontensor.storage.spool import InflatedFile
-from regiontensor.storage.stream import stream
 
 PICKLE_LIMIT = 10**9
 

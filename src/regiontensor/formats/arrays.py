@@ -10,8 +10,8 @@ import torch
 
 from regiontensor.formats.pickles import StandIn, dtype_of
 from regiontensor.formats.validation import checked_shape
+from regiontensor.io.file import File, Reader
 from regiontensor.regions.layout import Layout, in_order
-from regiontensor.storage.file import File, Reader
 
 _DTYPES = {
     **{f"{kind[0]}{size}": getattr(torch, f"{kind}{8 * size}") for kind in ("int", "uint") for size in (1, 2, 4, 8)},

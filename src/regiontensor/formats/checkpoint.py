@@ -23,10 +23,10 @@ from regiontensor.formats.names import parse_name
 from regiontensor.formats.rank_files import SHARDING, check_whole, join_rank_files, take_offsets
 from regiontensor.formats.safetensors import read_safetensors
 from regiontensor.formats.validation import HEADER_LIMIT, ZIP_MAGIC, read_start
+from regiontensor.io.directory import Directory
+from regiontensor.io.file import File
+from regiontensor.io.paths import locate
 from regiontensor.regions.sources import Extent, Source, Unreadable
-from regiontensor.storage.directory import Directory
-from regiontensor.storage.file import File
-from regiontensor.storage.paths import locate
 
 _COMPARED_AT_ONCE = 8 << 20
 _SHARD_NUMBER = re.compile(r"(?P<start>.+-)(?P<number>\d+)(?P<end>-of-(?P<count>\d+)\..+)")
@@ -56,7 +56,7 @@ def read_from(directory: Directory, given: list[File] | None = None, *, allow_ab
     """The checkpoint that starts from the `given` files, or else the one that discovery finds."""
     files = given or directory.map(directory.file, checkpoint_names(directory))
     if DCP_METADATA.fullmatch(files[0].base_name):
-        from regiontensor.formats.distributed import read_distributed
+        from regiontensor.formats.dcp_directory import read_distributed
 
         return read_distributed(directory, files)
     if files[0].name.endswith(".json"):

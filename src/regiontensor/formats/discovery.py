@@ -9,8 +9,8 @@ from regiontensor.errors import CheckpointError
 from regiontensor.formats.index import read_index
 from regiontensor.formats.names import VARIANT, BaseName, is_index, parse_name
 from regiontensor.formats.validation import json_object
-from regiontensor.storage.commit import JOURNAL, WORKSPACE
-from regiontensor.storage.directory import Directory
+from regiontensor.io.commit import JOURNAL, WORKSPACE
+from regiontensor.io.directory import Directory
 
 CONFIG = "config.json"
 NAMED_WEIGHTS = "transformers_weights"

@@ -7,7 +7,7 @@ import msgspec
 
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.validation import HEADER_LIMIT, check_unique_keys, parsing, read_whole
-from regiontensor.storage.file import File
+from regiontensor.io.file import File
 
 
 class Index(NamedTuple):

@@ -14,9 +14,9 @@ from regiontensor.formats.chunks import join_chunks
 from regiontensor.formats.contents import Checkpoint
 from regiontensor.formats.discovery import RANK_FILE
 from regiontensor.formats.validation import checked_naturals, parsing
+from regiontensor.io.file import File
 from regiontensor.regions.layout import Shape, row_major
 from regiontensor.regions.sources import Chunk, Extent, Source, Unreadable
-from regiontensor.storage.file import File
 
 SHARDING = "DCP_SHARDING_INFO"
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|tok_embeddings|word_embeddings|wte|lm_head)\.weight")

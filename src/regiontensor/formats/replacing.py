@@ -13,10 +13,10 @@ from regiontensor.formats.contents import Checkpoint
 from regiontensor.formats.discovery import CONFIG, DCP_METADATA, RANK_FILE, candidates, checkpoint_names, is_weights
 from regiontensor.formats.index import read_index
 from regiontensor.formats.names import DEFAULT_NAME, BaseName, is_index, is_saved_as, parse_name
-from regiontensor.storage.commit import WORKSPACE, is_file_name
-from regiontensor.storage.directory import LocalDirectory
-from regiontensor.storage.file import File
-from regiontensor.storage.output import writing_to
+from regiontensor.io.commit import WORKSPACE, is_file_name
+from regiontensor.io.directory import LocalDirectory
+from regiontensor.io.file import File
+from regiontensor.io.output import writing_to
 
 ExtraFiles = Mapping[str, bytes | File | None]
 """What is committed together with the weights: contents, a file to copy, or None for a file to remove."""

@@ -12,9 +12,9 @@ from regiontensor.errors import CheckpointError
 from regiontensor.formats.contents import Checkpoint
 from regiontensor.formats.dtypes import BITS, DTYPES
 from regiontensor.formats.validation import HEADER_LIMIT, check_unique_keys, checked_shape, damaged, parsing
+from regiontensor.io.file import File
 from regiontensor.regions.layout import Shape
 from regiontensor.regions.sources import Extent, Source, Unreadable
-from regiontensor.storage.file import File
 
 
 class _Entry(msgspec.Struct, gc=False):

@@ -13,9 +13,9 @@ from regiontensor.formats.arrays import array_dtype, is_array, read_array
 from regiontensor.formats.contents import Checkpoint, Pickled
 from regiontensor.formats.pickles import StandIn, dtype_of, plain_sizes
 from regiontensor.formats.validation import checked_naturals, checked_shape, is_row_major, parsing
+from regiontensor.io.file import File
 from regiontensor.regions.layout import Layout
 from regiontensor.regions.sources import Extent, Source, Unreadable
-from regiontensor.storage.file import File
 
 OBJECT_LIMIT = 2_000_000
 """Containers and tensors, counted once for each path to them: a few shared lists can spell billions of names."""

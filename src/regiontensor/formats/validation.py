@@ -14,9 +14,9 @@ import msgspec
 import torch
 
 from regiontensor.errors import CheckpointError
+from regiontensor.io.file import File
+from regiontensor.io.stream import stream
 from regiontensor.regions.layout import Shape, row_major
-from regiontensor.storage.file import File
-from regiontensor.storage.stream import stream
 
 HEADER_LIMIT = 100_000_000
 """In bytes, for a safetensors header or an index."""
@@ -49,7 +49,7 @@ def parsing(file: File, part: str, *, untyped: bool = False) -> Iterator[None]:
     except faults as error:
         modules = {frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_tb(error.__traceback__)}
         # A stream only passes on what a parser asks of it, such as a position before its start.
-        if any(name.startswith("regiontensor.storage") and name != stream.__module__ for name in modules):
+        if any(name.startswith("regiontensor.io") and name != stream.__module__ for name in modules):
             raise
         raise damaged(file, f"{part} is malformed ({str(error)[:300] or type(error).__name__})") from error
 

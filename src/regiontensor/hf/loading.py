@@ -14,14 +14,14 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.initialization import meta_device_safe_creation_ops
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
-from regiontensor.checkpoint import load
+from regiontensor.api.load import load
+from regiontensor.compat import without_collection
 from regiontensor.errors import CheckpointError
+from regiontensor.filling.keys import listed
 from regiontensor.hf.hooks import from_tensors
 from regiontensor.hf.quantized import ask_to_dequantize, check_scaled, spread_ragged_scales
 from regiontensor.hf.repository import Repository, open_repository
-from regiontensor.keys import listed
-from regiontensor.pauses import without_collection
-from regiontensor.plan.plan import Progress
+from regiontensor.runtime.plan import Progress
 from regiontensor.trace.tensor import RegionTensor
 
 _PLACING = "Pass `device`, or shard a model that has `device='meta'` and fill it with `load_into`."

@@ -15,11 +15,11 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files, resolve_revision
 from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
-from regiontensor.checkpoint import open_checkpoint, readable, symbolic_tensors
+from regiontensor.api.load import open_checkpoint, readable, symbolic_tensors
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.checkpoint import companion_files, read_checkpoint
 from regiontensor.formats.discovery import DCP_METADATA, INDEX_SUFFIX, RANK_FILE
-from regiontensor.storage.paths import is_url
+from regiontensor.io.paths import is_url
 from regiontensor.trace.tensor import RegionTensor
 
 _HUB_DEFAULTS = {
@@ -52,7 +52,7 @@ class Repository(NamedTuple):
         """For messages and configs, so free of credentials."""
         if self.url is None:
             return self.name
-        from regiontensor.storage.remote import public_name
+        from regiontensor.io.remote import public_name
 
         return public_name(self.url)
 

@@ -14,15 +14,15 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from regiontensor.collective import together
+from regiontensor.api.save import write_checkpoint
+from regiontensor.compat import without_collection
+from regiontensor.distributed.collective import together
 from regiontensor.errors import CheckpointError
+from regiontensor.filling.keys import listed
 from regiontensor.formats.names import DEFAULT_NAME
-from regiontensor.keys import listed
-from regiontensor.pauses import without_collection
-from regiontensor.save import write_checkpoint
 from regiontensor.trace.factories import tracing
 from regiontensor.trace.tensor import RegionTensor, current, new
-from regiontensor.trace.values import value_of
+from regiontensor.trace.wrapping import value_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from regiontensor.algebra.nest import CACHE_SIZE, Nest, coalesce, is_ordered, strided
-from regiontensor.internals import negative_view
+from regiontensor.compat import negative_view
 
 Shape = tuple[int, ...]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from regiontensor.internals import OpOverload, operator_path, out_parameters, structured_out
+from regiontensor.compat import OpOverload, operator_path, out_parameters, structured_out
 
 
 @dataclass(frozen=True, slots=True)

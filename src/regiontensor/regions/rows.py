@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from regiontensor.algebra.compress import Addresses
 from regiontensor.algebra.nest import Loop, Nest, coalesce, restrict, select, span
 from regiontensor.algebra.split import divide, with_copy
+from regiontensor.io.rows import RowFile
 from regiontensor.regions.blocks import Block
 from regiontensor.regions.sources import Derived, Extent, Source
-from regiontensor.storage.rows import RowFile
 
 _MARGIN = 1 << 24
 """Unused addresses after each row: more than any gap that is read through, so that no read spans two rows."""

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import msgspec
 import torch
 
+from regiontensor.io.file import File
 from regiontensor.regions.layout import Layout, Shape
-from regiontensor.storage.file import File
 
 
 class Extent(NamedTuple):

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from regiontensor.algebra.split import TooFragmented
-from regiontensor.errors import unsupported
-from regiontensor.internals import (
+from regiontensor.compat import (
     OpOverload,
     composite_kernel,
     operator_path,
@@ -18,11 +17,14 @@ from regiontensor.internals import (
     without_out,
     written_parameters,
 )
+from regiontensor.errors import unsupported
 from regiontensor.regions.layout import row_major
 from regiontensor.regions.operations import tensors_in
-from regiontensor.trace import elementwise, indexing, joining  # noqa: F401
 from regiontensor.trace.factories import COMPOSED, compose
-from regiontensor.trace.opaque import defer, run_eagerly, written_tensors
+from regiontensor.trace.rules import elementwise, indexing, joining  # noqa: F401
+from regiontensor.trace.rules.opaque import defer, run_eagerly, written_tensors
+from regiontensor.trace.rules.views import grown, set_to, view, view_in_place
+from regiontensor.trace.rules.writes import assign, copy
 from regiontensor.trace.tensor import (
     OPERATOR_RULES,
     RegionTensor,
@@ -32,9 +34,7 @@ from regiontensor.trace.tensor import (
     intercepted,
     operator_rule,
 )
-from regiontensor.trace.values import captured, is_wrapper
-from regiontensor.trace.views import grown, set_to, view, view_in_place
-from regiontensor.trace.writes import assign, copy
+from regiontensor.trace.wrapping import captured, is_wrapper
 
 aten = torch.ops.aten
 _EAGER_TAGS = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output}

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from regiontensor.internals import TensorType
+from regiontensor.compat import TensorType
 
 _DISPATCHING = frozenset({"torch", "regiontensor"})
 """These keep sets of types to choose an implementation, so to them the classes must stay distinct."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from regiontensor.internals import OpOverload, portable_kernel
+from regiontensor.compat import OpOverload, portable_kernel
 from regiontensor.regions.blocks import Contents
 from regiontensor.regions.layout import layout_of, reach
 from regiontensor.trace.tensor import Interception, Storage, wrap

@@ -20,8 +20,8 @@ from regiontensor.algebra.compress import Addresses
 from regiontensor.regions.blocks import Block
 from regiontensor.regions.expressions import flatten
 from regiontensor.regions.layout import Shape, row_major
-from regiontensor.trace.origins import CONSTANT, UNWRITTEN, Origin, Origins
-from regiontensor.trace.values import value_of
+from regiontensor.trace.provenance import CONSTANT, UNWRITTEN, Origin, Origins
+from regiontensor.trace.wrapping import value_of
 from regiontensor.units import counted
 
 _HUES = (212, 28, 140, 300, 55, 180)

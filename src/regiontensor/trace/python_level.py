@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
+from regiontensor.compat import before_setting_data
 from regiontensor.errors import unsupported
-from regiontensor.internals import before_setting_data
 from regiontensor.regions.blocks import Block, Contents
 from regiontensor.regions.deferred import all_blocks, calls_of, in_dependency_order
 from regiontensor.regions.expressions import Expression
 from regiontensor.regions.layout import Layout, row_major
 from regiontensor.regions.operations import map_arguments
+from regiontensor.trace.rules.views import become
 from regiontensor.trace.tensor import (
     RegionTensor,
     Storage,
@@ -24,8 +25,7 @@ from regiontensor.trace.tensor import (
     with_attributes,
     wrap,
 )
-from regiontensor.trace.values import is_wrapper, realized, sample
-from regiontensor.trace.views import become
+from regiontensor.trace.wrapping import is_wrapper, realized, sample
 
 Tensor: Any = torch.Tensor
 

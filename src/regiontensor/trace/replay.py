@@ -10,9 +10,9 @@ from regiontensor.regions.layout import Layout
 from regiontensor.regions.patterns import Instance, Pattern, pattern_of
 from regiontensor.regions.sources import Source
 from regiontensor.trace.eager_types import EagerType
-from regiontensor.trace.elementwise import EXACT, scalar
+from regiontensor.trace.rules.elementwise import EXACT, scalar
 from regiontensor.trace.tensor import RegionTensor, Storage, function_rule, intercepted, wrap
-from regiontensor.trace.values import realizations
+from regiontensor.trace.wrapping import realizations
 
 _OPERATORS = ("rsub", "rdiv", "rtruediv", "floordiv", "pow", "rpow", "eq", "and", "or", "xor", "invert")
 _ELEMENTWISE = (

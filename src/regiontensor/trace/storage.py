@@ -7,14 +7,14 @@ import msgspec
 import torch
 
 from regiontensor.algebra.nest import from_fields
-from regiontensor.plan.destinations import Fresh
-from regiontensor.plan.plan import Plan
+from regiontensor.planning.destinations import Fresh
 from regiontensor.regions.blocks import Contents
 from regiontensor.regions.deferred import all_blocks
 from regiontensor.regions.layout import Layout, covering, with_layout
 from regiontensor.regions.patterns import Instance
 from regiontensor.regions.sources import Source
 from regiontensor.regions.values import Value, of_real, whole
+from regiontensor.runtime.plan import Plan
 
 _SHARED = "<shared>"
 

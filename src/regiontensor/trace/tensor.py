@@ -7,8 +7,7 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 
-from regiontensor.errors import CheckpointError, UnsupportedRegionOp
-from regiontensor.internals import (
+from regiontensor.compat import (
     AUTOCAST_KEYS,
     PARAMETER_MARK,
     DispatchMode,
@@ -19,16 +18,17 @@ from regiontensor.internals import (
     refuse_pointers,
     set_conjugate,
     set_negative,
+    without_collection,
     without_subclasses,
 )
-from regiontensor.pauses import without_collection
-from regiontensor.plan.destinations import Fresh
-from regiontensor.plan.plan import Plan
+from regiontensor.errors import CheckpointError, UnsupportedRegionOp
+from regiontensor.planning.destinations import Fresh
 from regiontensor.regions.deferred import all_blocks
 from regiontensor.regions.layout import Layout, row_major
 from regiontensor.regions.operations import tensors_in
 from regiontensor.regions.sources import Source, Unreadable, in_memory
 from regiontensor.regions.values import Value, is_named
+from regiontensor.runtime.plan import Plan
 from regiontensor.trace.coordinates import RegionBlock, region_blocks
 from regiontensor.trace.eager_types import EagerType, reported_class
 from regiontensor.trace.refusals import RefusedOperator, may_be_operator, recast

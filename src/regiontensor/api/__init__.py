@@ -1,0 +1,1 @@
+"""The public verbs: open and load, plan, save and invert."""

@@ -1,1 +1,0 @@
-"""From blocks to reads, and their execution. Nothing here knows the tensor class."""

@@ -1,0 +1,1 @@
+"""The rules that give each torch operation its blocks, by family."""

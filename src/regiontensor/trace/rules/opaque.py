@@ -1,0 +1,186 @@
+"""Operations that blocks cannot express. They run on whole operands: deferred if possible, and else eagerly."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import torch
+
+from regiontensor.compat import (
+    OpOverload,
+    operator_path,
+    out_parameters,
+    parameters,
+    structured_kernel,
+    written_parameters,
+)
+from regiontensor.planning.buffers import temporary
+from regiontensor.regions.deferred import Call
+from regiontensor.regions.layout import Layout, is_dense, layout_of, reach, row_major
+from regiontensor.regions.operations import BoundOperator, Slot, constant, map_arguments, tensors_in
+from regiontensor.regions.values import Value, filled
+from regiontensor.trace.rules.views import grown
+from regiontensor.trace.rules.writes import assign, check_overlap
+from regiontensor.trace.tensor import Interception, RegionTensor, new
+from regiontensor.trace.wrapping import captured, meta_tensor, realized, sample
+
+_DRAWS = ("normal_", "uniform_", "random_", "bernoulli_", "exponential_", "geometric_", "cauchy_", "log_normal_")
+_DRAWS_LIKE = ("rand_like", "randn_like", "randint_like")
+
+
+def written_tensors(operator: object, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[torch.Tensor]:
+    if not isinstance(operator, OpOverload):
+        return tensors_in(keywords.get("out"))
+    if not written_parameters(operator):
+        return []
+    named = dict(zip(parameters(operator), arguments), **keywords)
+    return tensors_in([named.get(name) for name in written_parameters(operator)])
+
+
+class _Invocation:
+    """A call taken apart: each distinct tensor has a slot."""
+
+    def __init__(self, operator: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+        self.tensors = list({id(tensor): tensor for tensor in tensors_in(arguments, keywords)}.values())
+        slots = {id(tensor): Slot(index) for index, tensor in enumerate(self.tensors)}
+        self.function = BoundOperator(
+            operator, *map_arguments(lambda t: slots[id(t)], torch.Tensor, (arguments, keywords))
+        )
+        self.written = sorted({slots[id(tensor)].index for tensor in written_tensors(operator, arguments, keywords)})
+        self.name = operator_path(operator)[1] if isinstance(operator, OpOverload) else operator.__name__
+        outs = out_parameters(operator) if isinstance(operator, OpOverload) else ("out",)
+        inputs = (
+            arguments[self.name in _DRAWS + _DRAWS_LIKE :],
+            [keywords[name] for name in keywords if name not in outs],
+        )
+        self._read = {id(tensor) for tensor in tensors_in(inputs)}
+        # Each operand gets memory of its own, so the kernel would not see its writes to one in another.
+        for written, other in product([self.tensors[index] for index in self.written], self.tensors):
+            if isinstance(written, RegionTensor):
+                check_overlap(self.name, written, other)
+
+    def value(self, tensor: torch.Tensor) -> Value:
+        """What the call sees of `tensor`. If it will only overwrite it, nothing is read."""
+        if id(tensor) in self._read:
+            return captured(tensor)
+        layout = layout_of(tensor)._replace(offset=0)
+        return Value(layout, filled(row_major((reach(layout),), layout.dtype), constant(sample(layout.dtype))).contents)
+
+    @property
+    def has_only_integers(self) -> bool:
+        """Whether no operand or argument gives the call a floating-point dtype, so that it would take the default."""
+        given = [*self.function.arguments, *self.function.keywords.values()]
+        floats = [tensor for tensor in self.tensors if tensor.is_floating_point() or tensor.is_complex()]
+        return self._read.isdisjoint(map(id, floats)) and torch.dtype not in map(type, given)
+
+    def promotion(self, results: Sequence[Layout]) -> torch.dtype | None:
+        """The default dtype, if the call computes in that."""
+        dtypes = {layout.dtype.to_real() for layout in results}
+        compares = dtypes == {torch.bool} and all(tensor.dtype != torch.bool for tensor in self.tensors)
+        compares &= float in map(type, [*self.function.arguments, *self.function.keywords.values()])
+        computes = compares or any(dtype.is_floating_point for dtype in dtypes)
+        return torch.get_default_dtype() if computes and self.has_only_integers else None
+
+    def store(self, tensor: torch.Tensor, value: Value) -> None:
+        assert isinstance(tensor, RegionTensor)
+        if tensor.shape != value.shape:
+            grown(tensor, tensor._layout._replace(shape=value.shape, strides=value.layout.strides))
+        assign(self.name, tensor, value)
+
+
+def run_eagerly(operator: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Read the operands and call eager. New tensors come back real."""
+    invocation = _Invocation(operator, arguments, keywords)
+    tensors = invocation.tensors
+    loaded = iter(realized([invocation.value(tensor) for tensor in tensors if isinstance(tensor, RegionTensor)]))
+    reals = [next(loaded) if isinstance(tensor, RegionTensor) else tensor for tensor in tensors]
+    result = invocation.function(*reals)
+    for index in invocation.written:
+        if reals[index] is not tensors[index]:
+            invocation.store(tensors[index], captured(reals[index]))
+    originals = {id(reals[index]): tensors[index] for index in invocation.written}
+    return _like(result, map_arguments(lambda real: originals.get(id(real), real), torch.Tensor, result))
+
+
+@dataclass
+class _Outputs:
+    """All that a call produces: the operands that it wrote to, and then the other tensors that it returned."""
+
+    function: BoundOperator
+    written: list[int]
+    layouts: Sequence[Layout] = ()
+
+    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        # Losses first grow their 0-d result to the size of an operand, and would warn of that.
+        if any(layout.shape for layout in self.layouts) and (with_out := self.function.with_out(len(tensors))):
+            # Torch would allocate small pages, whose first touch can cost more than the operation.
+            return self.among(tensors, with_out(*tensors, *map(temporary, self.layouts)))
+        return self.among(tensors, self.function(*tensors))
+
+    def among(self, tensors: Sequence[torch.Tensor], result: Any) -> list[torch.Tensor]:
+        written = [tensors[index] for index in self.written]
+        return written + [tensor for tensor in tensors_in(result) if not any(tensor is other for other in written)]
+
+
+class _Inference(Interception):
+    """Prefers the CPU's own checks and layouts to meta kernels, which import the compiler and often follow CUDA."""
+
+    def __init__(self, allocating: str | None = None) -> None:
+        super().__init__()
+        self._allocating = allocating
+
+    def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords, name = keywords or {}, operator_path(operator)[1].removesuffix("_")
+        if name == self._allocating and (outs := [keywords[out] for out in out_parameters(operator)]):
+            return tuple(outs) if len(outs) > 1 else outs[0]
+        if kernel := structured_kernel(operator):
+            return _Inference(name).call(kernel, *arguments, **keywords)
+        return operator(*arguments, **keywords)
+
+
+def defer(operator: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Learn the layouts of the results on the meta device, and leave the work for load time."""
+    invocation = _Invocation(operator, arguments, keywords)
+    tensors, outputs = invocation.tensors, _Outputs(invocation.function, invocation.written)
+    is_free = not any(tensor.numel() for tensor in tensors if isinstance(tensor, RegionTensor))
+    if is_free or torch.device(keywords.get("device") or "cpu").type != "cpu":
+        return run_eagerly(operator, *arguments, **keywords)
+    metas = [meta_tensor(layout_of(tensor)) for tensor in tensors]
+    on_meta = {**invocation.function.keywords, **({"device": "meta"} if "device" in keywords else {})}
+    try:
+        result = _Inference().call(BoundOperator(operator, invocation.function.arguments, on_meta), *metas)
+        produced = outputs.among(metas, result)
+        inferred = all(
+            tensor.is_meta and tensor.layout == torch.strided and not tensor.is_quantized for tensor in produced
+        )
+    except Exception:
+        # Either the shape depends on values, or the call is wrong. Only eager can tell which.
+        return run_eagerly(operator, *arguments, **keywords)
+    if not inferred:
+        return run_eagerly(operator, *arguments, **keywords)
+    outputs.layouts = layouts = [_own_layout(tensor) for tensor in produced]
+    promotion = invocation.promotion(layouts)
+    new_dtypes = {layout.dtype.to_real() for layout in layouts[len(invocation.written) :]}
+    if promotion and new_dtypes - {promotion, torch.bool}:  # some meta kernels ignore the default dtype
+        return run_eagerly(operator, *arguments, **keywords)
+    call = Call(invocation.name, outputs, [invocation.value(tensor).as_argument() for tensor in tensors], layouts)
+    call.promotion = promotion
+    values = [Value(layout, call.contents(index)) for index, layout in enumerate(layouts)]
+    for index, value in zip(invocation.written, values):
+        invocation.store(tensors[index], value)
+    symbolic = [tensors[index] for index in invocation.written] + [
+        new(value) for value in values[len(invocation.written) :]
+    ]
+    replacements = {id(meta): tensor for meta, tensor in zip(produced, symbolic)}
+    return _like(result, map_arguments(lambda meta: replacements[id(meta)], torch.Tensor, result))
+
+
+def _own_layout(tensor: torch.Tensor) -> Layout:
+    layout = Layout(tensor.shape, tensor.stride(), 0, tensor.dtype)
+    return layout if is_dense(layout) else row_major(tensor.shape, tensor.dtype)
+
+
+def _like(original: Any, mapped: Any) -> Any:
+    """`mapped`, as the same kind of named tuple as `original`."""
+    return type(original)(mapped) if isinstance(original, tuple) else mapped

@@ -1,0 +1,82 @@
+"""From tensors, symbolic or real, to values and back."""
+
+from collections.abc import Sequence
+from math import prod
+
+import torch
+
+from regiontensor.algebra.nest import from_fields
+from regiontensor.errors import CheckpointError
+from regiontensor.regions.blocks import Contents
+from regiontensor.regions.layout import Layout, reach, with_layout
+from regiontensor.regions.operations import constant
+from regiontensor.regions.values import REAL, Value, filled, of_real
+from regiontensor.runtime.plan import Plan
+from regiontensor.trace.tensor import CPU, RegionTensor, current
+
+__all__ = ["Value", "captured", "meta_tensor", "realizations", "realized", "sample", "value_of"]
+
+
+def value_of(tensor: object, name: str = REAL) -> Value:
+    """The value of a tensor to load or save. A real one is not copied: it is read when the plan runs."""
+    if isinstance(tensor, RegionTensor):
+        return from_fields(Value, (tensor._layout, tensor._storage.contents))
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name!r} is a {type(tensor).__name__}, not a tensor.")
+    if tensor.is_meta:
+        raise CheckpointError(f"{name!r} is on the meta device, so it has no values.")
+    if tensor.layout != torch.strided or tensor.is_quantized or is_wrapper(tensor):
+        raise TypeError(
+            f"{name!r} is a {type(tensor).__name__} with no plain array of values. Convert it to one first."
+        )
+    if not tensor.is_cpu:
+        # Worker threads fetch it a tile at a time, on streams that would not wait for this one.
+        torch.accelerator.current_stream(tensor.device).synchronize()
+    return of_real(tensor.detach(), copy=False)
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass, such as DTensor, whose storage is not its values."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def captured(tensor: torch.Tensor) -> Value:
+    """The value of an operand. A real one is copied, since its owner may change it before we run."""
+    if isinstance(tensor, RegionTensor):
+        return current(tensor)
+    tensor = tensor.detach().cpu()
+    if tensor.numel() == 1:
+        return filled(Layout(tensor.shape, tensor.stride(), 0, tensor.dtype), constant(tensor.clone()))
+    return of_real(tensor, copy=True)
+
+
+_realizations = 0
+
+
+def realizations() -> int:
+    """A number that changes whenever tracing reads values."""
+    return _realizations
+
+
+def realized(values: Sequence[Value]) -> list[torch.Tensor]:
+    """Read `values` now, into tensors with eager's strides."""
+    global _realizations
+    _realizations += 1
+    outputs, tensors = [], []
+    for index, (layout, part, blocks) in enumerate(value.as_argument() for value in values):
+        flat = torch.empty(layout.offset + reach(layout), dtype=layout.dtype, device=CPU)
+        outputs.append(
+            (f"operand {index}", Value(part, Contents(blocks, len(flat), part.dtype)), with_layout(flat, part))
+        )
+        tensors.append(with_layout(flat, layout))
+    Plan(outputs).execute()
+    return tensors
+
+
+def meta_tensor(layout: Layout) -> torch.Tensor:
+    return with_layout(torch.empty(layout.offset + reach(layout), dtype=layout.dtype, device="meta"), layout)
+
+
+def sample(dtype: torch.dtype, shape: Sequence[int] = (1,)) -> torch.Tensor:
+    """A tiny real tensor, none of it zero. Calling a kernel on it gives eager's dtypes and errors at little cost."""
+    return torch.ones(prod(shape) * dtype.itemsize, dtype=torch.uint8, device=CPU).view(dtype).view(shape)
