@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from regiontensor.compat import without_collection
+from regiontensor.filling.copies import Device, real_device
 from regiontensor.filling.keys import check_dict
 from regiontensor.formats.checkpoint import read_checkpoint
 from regiontensor.formats.contents import Checkpoint
@@ -81,7 +82,7 @@ def readable(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 def load(
     tensors: Mapping[str, torch.Tensor],
     *,
-    device: torch.device | str | int = "cpu",
+    device: Device = "cpu",
     progress: Progress | None = None,
     threads: int | None = None,
     buffer_size: int | None = None,
@@ -106,11 +107,8 @@ def load(
     return loaded
 
 
-def fresh_outputs(tensors: Mapping[str, torch.Tensor], device: torch.device | str | int = "cpu") -> list[Output]:
+def fresh_outputs(tensors: Mapping[str, torch.Tensor], device: Device = "cpu") -> list[Output]:
     check_dict(tensors)
-    # Allocating settles which device "cuda" means, which worker threads would not know.
-    destination = Fresh(torch.empty(0, device=device).device)
-    if destination.device.type == "meta":
-        raise ValueError("Tensors on the meta device hold no values, so nothing can be loaded there.")
+    destination = Fresh(real_device(device))
     with without_collection():
         return [(name, value_of(tensor, name), destination) for name, tensor in tensors.items()]

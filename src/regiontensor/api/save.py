@@ -2,13 +2,14 @@
 
 import os
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch.distributed import ProcessGroup
 
 from regiontensor.api.load import OpenedCheckpoint
 from regiontensor.api.naming import choose_name, config_of, reads_from, source_in, with_named_weights
@@ -28,12 +29,9 @@ from regiontensor.io.paths import is_url
 from regiontensor.planning.destinations import FileRange
 from regiontensor.regions.layout import row_major
 from regiontensor.regions.sources import Extent, Source
-from regiontensor.regions.values import whole
-from regiontensor.runtime.plan import Plan
-from regiontensor.trace.wrapping import Value, value_of
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+from regiontensor.regions.values import Value, whole
+from regiontensor.runtime.plan import Plan, Progress
+from regiontensor.trace.wrapping import value_of
 
 
 def save_checkpoint(
@@ -44,8 +42,8 @@ def save_checkpoint(
     metadata: Mapping[str, str] | None = None,
     overwrite: bool = False,
     sync: bool = True,
-    group: "ProcessGroup | None" = None,
-    progress: Callable[[int, int], None] | None = None,
+    group: ProcessGroup | None = None,
+    progress: Progress | None = None,
     threads: int | None = None,
     buffer_size: int | None = None,
 ) -> None:
@@ -73,18 +71,7 @@ def save_checkpoint(
         >>> rt.open_checkpoint("converted")
         {'weight': RegionTensor([3, 2], torch.float16, 1 block from 'weight')}
     """
-    write_checkpoint(
-        tensors,
-        directory,
-        max_shard_size=max_shard_size,
-        metadata=metadata,
-        overwrite=overwrite,
-        sync=sync,
-        group=group,
-        progress=progress,
-        threads=threads,
-        buffer_size=buffer_size,
-    )
+    write_checkpoint(**locals())
 
 
 class Saved(NamedTuple):
@@ -107,8 +94,8 @@ def write_checkpoint(
     metadata: Mapping[str, str] | None = None,
     overwrite: bool = False,
     sync: bool = True,
-    group: "ProcessGroup | None" = None,
-    progress: Callable[[int, int], None] | None = None,
+    group: ProcessGroup | None = None,
+    progress: Progress | None = None,
     **options: Any,
 ) -> Saved:
     """`save_checkpoint`, with other files that are committed together with the weights.
@@ -154,12 +141,11 @@ def write_checkpoint(
                     raise CheckpointError(f"There are no tensors to save, so the checkpoint in {path} is kept.")
                 sync = sync or replacing  # or a power cut could take the old files and leave no new ones
         # Rank 0's order holds for all: a converter that walks a set yields another order in each process.
-        agreed, agreed_size, shards, sync = from_first(group, ([] if rank else own, shard_size, shards, sync))
-        first_digests = from_first(group, digests)
+        agreed, agreed_size, agreed_digests, shards, sync = from_first(group, (own, shard_size, digests, shards, sync))
         with together(group), without_collection():
             if rank:
                 _check_agreement(own, agreed, shard_size, agreed_size)
-                _check_values(digests, first_digests)
+                _check_values(digests, agreed_digests)
             files = {
                 each.name: staging.file(each.name, each.size, b"" if rank else each.header, sync) for each in shards
             }

@@ -85,7 +85,7 @@ def _directory_of(source: str) -> str:
 
 
 @contextmanager
-def _ranks() -> Iterator["dist.ProcessGroup | None"]:
+def _ranks() -> Iterator[dist.ProcessGroup | None]:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         yield None
         return

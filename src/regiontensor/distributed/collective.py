@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
 
 from regiontensor.compat import without_overrides
 from regiontensor.errors import CheckpointError
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 T = TypeVar("T")
 
@@ -16,12 +16,10 @@ TAG = 0x7274  # keeps our messages apart from any that the caller has in flight
 _LONGEST_CAUSE = 2000  # every rank receives every cause, padded to the longest
 
 
-def place_in(group: "ProcessGroup | None") -> tuple[int, int]:
+def place_in(group: dist.ProcessGroup | None) -> tuple[int, int]:
     """This process's rank in `group`, and the number of ranks. Without a group, a process is alone."""
     if group is None:
         return 0, 1
-    import torch.distributed as dist
-
     rank = dist.get_rank(group)
     if rank < 0:
         raise ValueError("This rank is not in `group`. Make the call only on the ranks that are.")
@@ -29,7 +27,7 @@ def place_in(group: "ProcessGroup | None") -> tuple[int, int]:
 
 
 @contextmanager
-def together(group: "ProcessGroup | None") -> Iterator[None]:
+def together(group: dist.ProcessGroup | None) -> Iterator[None]:
     """Wait at the end of the block for every rank. If the block raised on any of them, raise on all.
 
     A rank that failed raises its own exception, and the others a `CheckpointError` that quotes it. The block itself
@@ -52,22 +50,18 @@ def together(group: "ProcessGroup | None") -> Iterator[None]:
         raise CheckpointError(f"Rank {rank} failed{others}: {cause}")
 
 
-def from_first(group: "ProcessGroup | None", value: T) -> T:
+def from_first(group: dist.ProcessGroup | None, value: T) -> T:
     """The `value` that rank 0 of `group` passed. It must be picklable."""
     if group is None:
         return value
-    import torch.distributed as dist
-
     box = [value]
     with communicating():
         dist.broadcast_object_list(box, group=group, group_src=0)
     return box[0]
 
 
-def from_all(group: "ProcessGroup", value: T) -> list[T]:
+def from_all(group: dist.ProcessGroup, value: T) -> list[T]:
     """The `value` that each rank of `group` passed. It must be picklable."""
-    import torch.distributed as dist
-
     values: list[Any] = [None] * dist.get_world_size(group)
     with communicating():
         if is_on_cpu(group):
@@ -76,20 +70,15 @@ def from_all(group: "ProcessGroup", value: T) -> list[T]:
     return values
 
 
-def is_on_cpu(group: "ProcessGroup") -> bool:
-    import torch.distributed as dist
-
+def is_on_cpu(group: dist.ProcessGroup) -> bool:
     return "cpu:" in dist.get_backend_config(group)
 
 
-def _call_roll(group: "ProcessGroup") -> None:
+def _call_roll(group: dist.ProcessGroup) -> None:
     """Rank 0 hears from each rank, and tells each who is gone.
 
     Gloo gathers in a ring, where only the neighbours of a dead rank notice. The rest would wait for the timeout.
     """
-    import torch
-    import torch.distributed as dist
-
     gone, cause = torch.zeros(1, dtype=torch.int64, device="cpu"), None
     if dist.get_rank(group):
         dist.send(gone, group=group, group_dst=0, tag=TAG)

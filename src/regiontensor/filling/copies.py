@@ -39,7 +39,7 @@ class Copies:
     """Turns copies into outputs, and remembers which tensors on the meta device they give memory."""
 
     def __init__(self, device: Device) -> None:
-        self._resolve = cache(_real_device)
+        self._resolve = cache(real_device)
         self._device = self._resolve(device)
         self._wrappers: list[torch.Tensor] = []
         self._allocated: dict[object, torch.Tensor] = {}
@@ -90,7 +90,7 @@ class Copies:
                     self.filled.add(where)
         return list(outputs.values())
 
-    def _value(self, name: str, source: Any, tensor: torch.Tensor, written: set[object], eager: bool) -> Value | None:
+    def _value(self, name: str, source: Any, tensor: Any, written: set[object], eager: bool) -> Value | None:
         """What this rank's part of `tensor` is to hold, if it has a part."""
         local = local_tensor(tensor)
         if not is_plain(local):
@@ -101,12 +101,12 @@ class Copies:
             source = source.detach().clone()  # or it could be overwritten before it is read
         value, shape, dtype = value_of(source, name), source.shape, source.dtype
         # Outside its mesh, a DTensor may not even know its shape.
-        if shape != tensor.shape and (local is tensor or _mesh(tensor).get_coordinate() is not None):
+        if shape != tensor.shape and (local is tensor or tensor.device_mesh.get_coordinate() is not None):
             raise CheckpointError(wrong_shape(name, shape, tensor.shape))
         if dtype is not local.dtype and (problem := _cast_problem(dtype, local.dtype, eager)):
             raise CheckpointError(f"{name!r} is {dtype} and its destination is {local.dtype}, {problem}")
         if local is not tensor:
-            if (selection := self._shards.selection(name, tensor)) is None:  # type: ignore[arg-type]
+            if (selection := self._shards.selection(name, tensor)) is None:
                 return None
             value = selection.of(value)
             self._wrappers.append(tensor)
@@ -118,8 +118,8 @@ class Copies:
 
         return Shards()
 
-    def device_of(self, meta: torch.Tensor) -> torch.device:
-        return self._device if local_tensor(meta) is meta else self._resolve(_mesh(meta).device_type)
+    def device_of(self, meta: Any) -> torch.device:
+        return self._device if local_tensor(meta) is meta else self._resolve(meta.device_mesh.device_type)
 
     def _allocate(self, storage: object, meta: torch.Tensor) -> None:
         if storage not in self._allocated:
@@ -161,16 +161,12 @@ def _assembled(nbytes: int, parts: list[tuple[Layout, Value]]) -> Contents:
     return contents
 
 
-def _real_device(device: Device) -> torch.device:
+def real_device(device: Device) -> torch.device:
     """Allocating settles which device "cuda" means, which worker threads would not know."""
     found = torch.empty(0, device=device).device
     if found.type == "meta":
-        raise ValueError("`device` is where meta tensors get their memory, so it cannot be the meta device.")
+        raise ValueError("`device` is where tensors get their memory, so it cannot be the meta device.")
     return found
-
-
-def _mesh(tensor: Any) -> Any:
-    return tensor.device_mesh
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

@@ -22,18 +22,8 @@ from regiontensor.compat import (
     without_overrides,
 )
 from regiontensor.errors import CheckpointError
-from regiontensor.filling.copies import (
-    Copies,
-    Copy,
-    Device,
-    Place,
-    Tensors,
-    not_a_destination,
-    place,
-    wrong_shape,
-)
-from regiontensor.filling.extra_state import regroup
-from regiontensor.filling.keys import Keys, flattened, mismatch
+from regiontensor.filling.copies import Copies, Copy, Device, Place, Tensors, not_a_destination, place, wrong_shape
+from regiontensor.filling.keys import Keys, flattened, mismatch, regroup
 from regiontensor.filling.recorder import Recorder, outside_tracing
 from regiontensor.filling.snapshot import Snapshot, replace_symbolic
 from regiontensor.regions.layout import is_dense, layout_of

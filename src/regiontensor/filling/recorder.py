@@ -193,7 +193,8 @@ class Recorder(TorchFunctionMode):
                 self._back_up(local_tensor(each))
             self._make(copies, {})
         elif storage in self._used:
-            self._make([_into(self._with_memory(copy.tensor), copy) for copy in copies], {})
+            views = [self._with_memory(copy.tensor) for copy in copies]
+            self._make([copy._replace(tensor=view, place=place(view)) for copy, view in zip(copies, views)], {})
         elif copies:
             metas = {place(each): name for name, each in self._holders(storage).items()}
             self._make(copies, metas)
@@ -250,10 +251,6 @@ class Recorder(TorchFunctionMode):
 def outside_tracing() -> Callable[[], AbstractContextManager[object]]:
     """Hooks allocate memory for parameters, which `tracing()` would make symbolic. Otherwise they keep their modes."""
     return without_overrides if is_wrapper(torch.empty(1, device="cpu")) else nullcontext
-
-
-def _into(tensor: torch.Tensor, copy: Copy) -> Copy:
-    return copy._replace(tensor=tensor, place=place(tensor))
 
 
 def _is_basic(index: object) -> bool:

@@ -1,22 +1,19 @@
 """`load_into`, and the choice between its two kinds of target."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
+from torch.distributed import ProcessGroup
 
 from regiontensor.compat import without_collection
 from regiontensor.distributed.collective import together
+from regiontensor.distributed.exchange import SharedPlan
 from regiontensor.filling.copies import Device
 from regiontensor.filling.keys import Keys
 from regiontensor.filling.module import ModuleFilling
 from regiontensor.filling.state_dict import StateDictFilling
 from regiontensor.runtime.plan import Plan, Progress
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
-
-    from regiontensor.distributed.exchange import SharedPlan
 
 Target = nn.Module | Mapping[str, Any]
 Filling = ModuleFilling | StateDictFilling
@@ -29,7 +26,7 @@ def load_into(
     *,
     strict: bool = True,
     device: Device = "cpu",
-    group: "ProcessGroup | None" = None,
+    group: ProcessGroup | None = None,
     progress: Progress | None = None,
     threads: int | None = None,
     buffer_size: int | None = None,
@@ -67,9 +64,7 @@ def filling_of(target: Target, tensors: Mapping[str, Any], strict: bool, device:
         return StateDictFilling(target, tensors, strict, device)
 
 
-def plan_of(filling: Filling, group: "ProcessGroup | None", **options: Any) -> "Plan | SharedPlan":
+def plan_of(filling: Filling, group: ProcessGroup | None, **options: Any) -> Plan | SharedPlan:
     if group is None:
         return Plan(filling.outputs, finish=filling.finish, **options)
-    from regiontensor.distributed.exchange import SharedPlan
-
     return SharedPlan(filling.outputs, group, finish=filling.finish, **options)

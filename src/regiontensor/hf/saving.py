@@ -5,10 +5,11 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
@@ -24,9 +25,6 @@ from regiontensor.trace.factories import tracing
 from regiontensor.trace.tensor import RegionTensor, current, new
 from regiontensor.trace.wrapping import value_of
 
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
-
 _COMPARED_AT_ONCE = 1 << 23
 
 
@@ -35,7 +33,7 @@ def save_pretrained(
     tensors: Mapping[str, torch.Tensor],
     directory: str | os.PathLike[str],
     *,
-    group: "ProcessGroup | None" = None,
+    group: ProcessGroup | None = None,
     **options: Any,
 ) -> None:
     """Write what `model.save_pretrained(directory)` would if `tensors` were its state dict, in bounded memory.
