@@ -12,7 +12,7 @@ from regiontensor.compat import without_collection
 from regiontensor.filling.copies import Device, real_device
 from regiontensor.filling.keys import check_dict
 from regiontensor.formats.checkpoint import read_checkpoint
-from regiontensor.formats.contents import Checkpoint
+from regiontensor.formats.headers import Checkpoint
 from regiontensor.planning.destinations import Fresh
 from regiontensor.planning.schedule import Output
 from regiontensor.regions.layout import row_major

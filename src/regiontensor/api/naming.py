@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from regiontensor.formats.contents import Checkpoint
 from regiontensor.formats.discovery import CONFIG, INDEX_SUFFIX, NAMED_WEIGHTS, RANK_FILE, read_config
+from regiontensor.formats.headers import Checkpoint
 from regiontensor.formats.names import DEFAULT_NAME, SINGLE_FILE_STEMS, BaseName, is_index, is_saved_as, parse_name
 from regiontensor.formats.replacing import Destination, ExtraFiles
 from regiontensor.io.file import File

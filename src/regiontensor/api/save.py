@@ -18,7 +18,7 @@ from regiontensor.distributed.collective import from_first, place_in, together
 from regiontensor.distributed.fingerprints import checksums
 from regiontensor.errors import CheckpointError
 from regiontensor.filling.keys import check_dict
-from regiontensor.formats.contents import Checkpoint
+from regiontensor.formats.headers import Checkpoint
 from regiontensor.formats.names import BaseName
 from regiontensor.formats.replacing import Destination, ExtraFiles, check_extra_files
 from regiontensor.formats.writing import Description, Shard, index_of, lay_out, parse_size

@@ -2,6 +2,7 @@
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError
+from contextlib import suppress
 
 _SOURCE = "a weight file, an index, a directory or a URL"
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
@@ -97,9 +98,7 @@ def _shard(text: str) -> tuple[int, int]:
 
 
 def _tolerance(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 <= float(text) < float("inf"):
             return float(text)
-    except ValueError:
-        pass
     raise ArgumentTypeError(f"{text!r} is not a tolerance. Give zero or a positive number")

@@ -28,7 +28,11 @@ class Overflow(CheckpointError, RuntimeError):
     """As a `RuntimeError`, it keeps a lookup table from being made of values that the tensor may not hold."""
 
     def __str__(self) -> str:
-        return _describe(self.args[0], "a tensor", self.args[1])
+        lost, dtype, tensor = self.args
+        return (
+            f"--dtype {dtype_name(dtype)} would turn {lost:g} in {tensor} into infinity. "
+            "Choose a dtype with a wider range, or cast in a function of your own."
+        )
 
 
 def narrows(old: torch.dtype, new: torch.dtype) -> bool:
@@ -47,10 +51,10 @@ def naming_overflow(uncast: Mapping[str, torch.Tensor]) -> Iterator[None]:
     try:
         yield
     except Overflow as error:
-        lost, dtype = error.args
+        lost, dtype, _ = error.args
         for name, piece in pieces(uncast, sorted(uncast, key=lambda name: uncast[name].shape.numel())):
             if (piece.double() == lost).any():
-                raise CheckpointError(_describe(lost, repr(name), dtype)) from None
+                raise Overflow(lost, dtype, repr(name)) from None
         raise
 
 
@@ -64,15 +68,8 @@ def _check_range(dtype: torch.dtype, limit: float, tile: torch.Tensor) -> torch.
     lowest, highest = torch.aminmax(in_order)
     if not -limit <= lowest.item() <= highest.item() <= limit:  # a NaN hides the others, so it ends up here too
         if len(lost := tile[tile.isfinite() & tile.to(dtype).isinf()]):
-            raise Overflow(lost[0].item(), dtype)
+            raise Overflow(lost[0].item(), dtype, "a tensor")
     return tile
-
-
-def _describe(value: float, tensor: str, dtype: torch.dtype) -> str:
-    return (
-        f"--dtype {dtype_name(dtype)} would turn {value:g} in {tensor} into infinity. "
-        "Choose a dtype with a wider range, or cast in a function of your own."
-    )
 
 
 def wider_than_the_bulk(kinds: Mapping[str, tuple[int, torch.dtype]], codes: Collection[str] = ()) -> list[str]:

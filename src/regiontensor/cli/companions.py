@@ -3,6 +3,8 @@
 import os
 import re
 from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,13 +13,13 @@ from regiontensor.cli.failures import UsageError
 from regiontensor.cli.quantisation import QUANTISATION_FILES
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.checkpoint import neighbourhood, read_from
-from regiontensor.formats.contents import Checkpoint
 from regiontensor.formats.discovery import CONFIG, TRAINING_STATE, is_weights
+from regiontensor.formats.headers import Checkpoint
 from regiontensor.formats.names import BaseName, parse_name
 from regiontensor.formats.replacing import Destination
-from regiontensor.io.directory import Directory, LocalDirectory
+from regiontensor.io.directory import Directory
 from regiontensor.io.file import File
-from regiontensor.regions.sources import Source
+from regiontensor.regions.layout import Shape
 from regiontensor.units import size_text
 
 _LARGEST = 100 * 10**6
@@ -66,8 +68,10 @@ def carry(
     for name in stale:
         if (destination / name).exists() and name not in changed:
             raise UsageError(f"{destination / name} would call the new weights quantised. Move it away first.")
-    if CONFIG not in around.companions and not in_place and (config := _config_in(destination, conversion, overwrite)):
-        changed[CONFIG] = config
+    # If SRC brings no config, the one that lies in DST is what the new weights will be loaded by.
+    if CONFIG not in around.companions and not in_place:
+        if config := adopted_config(destination, conversion, overwrite):
+            changed[CONFIG] = config
     report = {
         "Updated": [name for name in changed if changed[name] is not None],
         "Left out, as the function asked:": [name for name in changed if changed[name] is None],
@@ -108,7 +112,11 @@ def _further_weights(directory: Directory, names: list[str], source: Checkpoint)
     for (base, suffix), files in groups.items():
         if base.stem.partition(".")[0] == _UNDER_OTHER_NAMES:
             continue
-        held = {tensor: each for name in files for tensor, each in _tensors_in(directory, name).items()}
+        held: dict[str, Shape] = {}
+        for name in files:
+            with suppress(CheckpointError):  # `.bin` is the suffix of all kinds of data
+                part = read_from(directory, [directory.file(name)])
+                held |= {tensor: part.layout(tensor).shape for tensor in part}
         if base.stem == (own.base.stem if own else "model"):
             # Under the model's own name, only a shard or variant with nothing in common with it is something else.
             is_part = suffix == "safetensors" and (bool(base.variant) or base.single_file not in files)
@@ -119,31 +127,7 @@ def _further_weights(directory: Directory, names: list[str], source: Checkpoint)
     return sorted(further)
 
 
-def _tensors_in(directory: Directory, name: str) -> Checkpoint:
-    try:
-        return read_from(directory, [directory.file(name)])
-    except CheckpointError:  # `.bin` is the suffix of all kinds of data
-        return Checkpoint()
-
-
-def _covers(held: dict[str, Source], source: Checkpoint) -> bool:
+def _covers(held: Mapping[str, Shape], source: Checkpoint) -> bool:
     """Whether most tensors of `source` are among those `held`, perhaps as a trainer's checkpoint nests them."""
-    shapes = {(key, _shape(name, each)) for name, each in held.items() for key in (name, _NESTING.sub("", name))}
-    return 2 * sum((name, _shape(name, each)) in shapes for name, each in source.items()) > len(source)
-
-
-def _shape(name: str, source: Source) -> tuple[int, ...]:
-    return tuple((source.views[name] if source.views else source).shape)
-
-
-def _config_in(destination: Path, conversion: Conversion, overwrite: bool) -> bytes | None:
-    """SRC brings no config, so the one that lies in DST is what the new weights will be loaded by."""
-    if not (destination / CONFIG).is_file():
-        return None
-    config = adopted_config(LocalDirectory(str(destination)).file(CONFIG), conversion)
-    if config is not None and not overwrite:
-        raise UsageError(
-            f"{destination / CONFIG} names another dtype or quantisation than the new weights have. "
-            "Pass --overwrite to update it, or choose another directory."
-        )
-    return config
+    shapes = {(key, shape) for name, shape in held.items() for key in (name, _NESTING.sub("", name))}
+    return 2 * sum((name, source.layout(name).shape) in shapes for name in source) > len(source)

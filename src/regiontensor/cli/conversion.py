@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,11 +20,11 @@ from regiontensor.cli.quantisation import are_plain, drop_quantisation, quantise
 from regiontensor.compat import without_collection
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.checkpoint import read_checkpoint
-from regiontensor.formats.contents import Checkpoint
 from regiontensor.formats.discovery import CONFIG, is_weights
-from regiontensor.formats.validation import read_json_object
+from regiontensor.formats.headers import Checkpoint, read_json_object
 from regiontensor.io.commit import is_file_name
 from regiontensor.io.file import File
+from regiontensor.io.local import LocalFile
 from regiontensor.trace.tensor import RegionTensor
 from regiontensor.units import counted
 
@@ -134,15 +135,24 @@ def _cast(conversion: Conversion, dtype: torch.dtype, wide: list[str]) -> None:
     }
 
 
-def adopted_config(file: File, conversion: Conversion) -> bytes | None:
-    """A config that was written for other weights, made true of these. None if it is so already."""
-    old_config = read_json_object(file)
+def adopted_config(destination: Path, conversion: Conversion, overwrite: bool) -> bytes | None:
+    """The config in DST, which was written for other weights, made true of these. None if there is nothing to do."""
+    if not (path := destination / CONFIG).is_file():
+        return None
+    old_config = read_json_object(LocalFile(path))
     config = copy.deepcopy(old_config)
     if conversion.is_plain:
         drop_quantisation(config)
     if dtype := main_dtype(conversion.tensors):
         set_dtype(config, dtype)
-    return None if config == old_config else _encode(config)
+    if config == old_config:
+        return None
+    if not overwrite:
+        raise UsageError(
+            f"{path} names another dtype or quantisation than the new weights have. "
+            "Pass --overwrite to update it, or choose another directory."
+        )
+    return _encode(config)
 
 
 def _check(functions: list[Function], settings: Mapping[str, str]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from argparse import Namespace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -53,8 +54,8 @@ def run(options: Namespace) -> int:
         for label, names in fold(details).items():
             detail = details[names[0]]
             if kind == "values":
-                rejected, size = sum(differences[n].rejected for n in names), sum(first[n].numel() for n in names)
-                largest = max((differences[name].largest for name in names), key=_severity)
+                rejected, largest = reduce(Difference.join, [differences[name] for name in names])
+                size = sum(first[name].numel() for name in names)
                 detail = f": {rejected:,} of {counted(size, 'element')}, by up to {largest:.3g}"
             print(f"{kind:<9}  {label}{detail}")
     a, b = (DEFAULT_METADATA | side.metadata for side in (first, second))

@@ -16,8 +16,8 @@ def run(options: Namespace) -> int:
     sources = read_checkpoint(options.source)
     tensors, files = {}, {}
     for name, source in sources.items():
-        described = source.views[name] if source.views else source
-        tensors[name] = torch.empty(described.shape, dtype=described.dtype, device="meta")
+        layout = sources.layout(name)
+        tensors[name] = torch.empty(layout.shape, dtype=layout.dtype, device="meta")
         files[name] = _files(source)
     unreadable = {name: s.origin.reason for name, s in sources.items() if isinstance(s.origin, Unreadable)}
     distinct = sorted({file for held in files.values() for file in held})

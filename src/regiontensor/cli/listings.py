@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from regiontensor.formats.contents import Checkpoint
+from regiontensor.formats.headers import Checkpoint
 from regiontensor.units import counted, size_text
 
 _INDEX = re.compile(r"(?<![^._/])(0|[1-9][0-9]{0,8})(?![^._/])")

@@ -16,6 +16,7 @@ from regiontensor.planning.destinations import FileRange
 from regiontensor.regions.expressions import flatten
 from regiontensor.regions.rows import Rows
 from regiontensor.runtime.plan import Plan
+from regiontensor.trace.picture import picture
 from regiontensor.trace.wrapping import value_of
 from regiontensor.units import counted, size_text
 
@@ -75,8 +76,6 @@ def _shard(tensor: torch.Tensor, rank: int, rank_count: int) -> torch.Tensor:
 
 
 def _sections(tensors: Mapping[str, torch.Tensor]) -> list[str]:
-    from regiontensor.trace.picture import picture
-
     layouts = {name: _layout(tensor) for name, tensor in tensors.items()}
     alike: dict[Hashable, tuple[str, list[str]]] = {}
     for label, names in fold(layouts).items():

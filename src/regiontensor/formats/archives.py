@@ -11,36 +11,15 @@ import numpy as np
 import torch
 
 from regiontensor.errors import CheckpointError
+from regiontensor.formats.headers import ZIP_MAGIC, damaged
 from regiontensor.formats.pickles import StandIn, unpickle
-from regiontensor.formats.validation import ZIP_MAGIC, damaged
 from regiontensor.io.file import File, Reader
 from regiontensor.io.spool import InflatedFile
-from regiontensor.io.stream import stream
 from regiontensor.regions.sources import Extent
 
 PICKLE_LIMIT = 10**9
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
-_STORAGE_DTYPES = {
-    "Double": torch.float64,
-    "Float": torch.float32,
-    "Half": torch.float16,
-    "BFloat16": torch.bfloat16,
-    "Long": torch.int64,
-    "Int": torch.int32,
-    "Short": torch.int16,
-    "Char": torch.int8,
-    "Byte": torch.uint8,
-    "Untyped": torch.uint8,
-    "Bool": torch.bool,
-    "ComplexDouble": torch.complex128,
-    "ComplexFloat": torch.complex64,
-    "QInt8": torch.qint8,
-    "QInt32": torch.qint32,
-    "QUInt8": torch.quint8,
-    "QUInt4x2": torch.quint4x2,
-    "QUInt2x4": torch.quint2x4,
-}
 
 
 class Record(NamedTuple):
@@ -56,13 +35,14 @@ class Archive(NamedTuple):
 
 
 def storage_dtype(storage_class: StandIn) -> torch.dtype:
-    return _STORAGE_DTYPES[storage_class.name.rpartition(".")[2].removesuffix("Storage")]
+    name = storage_class.name.rpartition(".")[2]
+    return torch.uint8 if name == "UntypedStorage" else torch.serialization.StorageType(name).dtype
 
 
 def read_zip(file: File, reader: Reader, start: int, length: int) -> Archive:
     """Positions come from the zip's own records, so they hold for a file that another tool has zipped again."""
     try:
-        with zipfile.ZipFile(stream(file, reader, start, length)) as archive:
+        with zipfile.ZipFile(_stream(file, reader, start, length)) as archive:
             members = {member.filename: member for member in archive.infolist() if not member.is_dir()}
     except zipfile.BadZipFile:
         raise damaged(file, "it is truncated, or the table at the end of its zip is malformed") from None
@@ -108,7 +88,7 @@ def _record(file: File, start: int, length: int, member: zipfile.ZipInfo, header
 
 def read_legacy(file: File, reader: Reader) -> Archive:
     """Five pickles, then each storage after its count of elements."""
-    contents = stream(file, reader, 0, file.size)
+    contents = _stream(file, reader, 0, file.size)
     references: list[Any] = []
     try:
         _magic, _version, _system, root, keys = (unpickle(contents, references) for _ in range(5))
@@ -137,3 +117,34 @@ def _gather(
     data = bytearray(len(offsets) * fields.size)
     reader.gather(start + np.array(offsets, np.int64), fields.size, memoryview(data))
     return list(fields.iter_unpack(data))
+
+
+class _Window(io.RawIOBase):
+    """A range of a file as a Python stream, for the parsers that want one."""
+
+    def __init__(self, reader: Reader, start: int, length: int) -> None:
+        self.reader, self.start, self.length, self.position = reader, start, length, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self.position, self.length)[whence]
+        if position < 0:
+            raise OSError("a position before the start of the file")
+        self.position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        wanted = memoryview(buffer)[: max(0, self.length - self.position)]
+        self.reader.read(self.start + self.position, [wanted])
+        self.position += len(wanted)
+        return len(wanted)
+
+
+def _stream(file: File, reader: Reader, start: int, length: int) -> io.BufferedReader:
+    """The `length` bytes from `start` on, for as long as `reader` is open."""
+    return io.BufferedReader(_Window(reader, start, length), max(1024, file.gap // 4))

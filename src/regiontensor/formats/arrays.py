@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from regiontensor.formats.headers import checked_shape
 from regiontensor.formats.pickles import StandIn, dtype_of
-from regiontensor.formats.validation import checked_shape
 from regiontensor.io.file import File, Reader
 from regiontensor.regions.layout import Layout, in_order
 

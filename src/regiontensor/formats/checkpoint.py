@@ -7,7 +7,6 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from regiontensor.errors import CheckpointError
-from regiontensor.formats.contents import Checkpoint
 from regiontensor.formats.discovery import (
     CONFIG,
     DCP_METADATA,
@@ -18,11 +17,10 @@ from regiontensor.formats.discovery import (
     is_weights,
     read_config,
 )
-from regiontensor.formats.index import read_index
+from regiontensor.formats.headers import HEADER_LIMIT, ZIP_MAGIC, Checkpoint, read_start
 from regiontensor.formats.names import parse_name
 from regiontensor.formats.rank_files import SHARDING, check_whole, join_rank_files, take_offsets
-from regiontensor.formats.safetensors import read_safetensors
-from regiontensor.formats.validation import HEADER_LIMIT, ZIP_MAGIC, read_start
+from regiontensor.formats.safetensors import read_index, read_safetensors
 from regiontensor.io.directory import Directory
 from regiontensor.io.file import File
 from regiontensor.io.paths import locate

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from regiontensor.errors import CheckpointError
-from regiontensor.formats.validation import is_row_major
+from regiontensor.formats.headers import is_row_major
 from regiontensor.regions.layout import Shape
 from regiontensor.regions.sources import Chunk, Chunks, Source
 

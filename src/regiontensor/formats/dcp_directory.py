@@ -8,18 +8,18 @@ import torch
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.archives import PICKLE_LIMIT, read_zip
 from regiontensor.formats.chunks import join_chunks
-from regiontensor.formats.contents import Checkpoint
-from regiontensor.formats.pickles import dtype_of, plain_sizes, unpickle
-from regiontensor.formats.safetensors import read_safetensors
-from regiontensor.formats.torch_save import view_of
-from regiontensor.formats.validation import (
+from regiontensor.formats.headers import (
     ZIP_MAGIC,
+    Checkpoint,
     checked_naturals,
     checked_shape,
     damaged,
     parsing,
     read_whole,
 )
+from regiontensor.formats.pickles import dtype_of, plain_sizes, unpickle
+from regiontensor.formats.safetensors import read_safetensors
+from regiontensor.formats.torch_save import view_of
 from regiontensor.io.directory import Directory
 from regiontensor.io.file import File
 from regiontensor.regions.layout import Shape, row_major

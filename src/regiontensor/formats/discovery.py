@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from regiontensor.errors import CheckpointError
-from regiontensor.formats.index import read_index
+from regiontensor.formats.headers import json_object
 from regiontensor.formats.names import VARIANT, BaseName, is_index, parse_name
-from regiontensor.formats.validation import json_object
+from regiontensor.formats.safetensors import read_index
 from regiontensor.io.commit import JOURNAL, WORKSPACE
 from regiontensor.io.directory import Directory
 

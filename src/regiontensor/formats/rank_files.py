@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.chunks import join_chunks
-from regiontensor.formats.contents import Checkpoint
 from regiontensor.formats.discovery import RANK_FILE
-from regiontensor.formats.validation import checked_naturals, parsing
+from regiontensor.formats.headers import Checkpoint, checked_naturals, parsing
 from regiontensor.io.file import File
 from regiontensor.regions.layout import Shape, row_major
 from regiontensor.regions.sources import Chunk, Extent, Source, Unreadable

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.checkpoint import read_from
-from regiontensor.formats.contents import Checkpoint
 from regiontensor.formats.discovery import CONFIG, DCP_METADATA, RANK_FILE, candidates, checkpoint_names, is_weights
-from regiontensor.formats.index import read_index
+from regiontensor.formats.headers import Checkpoint
 from regiontensor.formats.names import DEFAULT_NAME, BaseName, is_index, is_saved_as, parse_name
+from regiontensor.formats.safetensors import read_index
 from regiontensor.io.commit import WORKSPACE, is_file_name
 from regiontensor.io.directory import LocalDirectory
 from regiontensor.io.file import File

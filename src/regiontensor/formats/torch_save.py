@@ -10,9 +10,8 @@ import torch
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.archives import Archive, Record, read_legacy, read_zip, storage_dtype
 from regiontensor.formats.arrays import array_dtype, is_array, read_array
-from regiontensor.formats.contents import Checkpoint, Pickled
+from regiontensor.formats.headers import Checkpoint, Pickled, checked_naturals, checked_shape, is_row_major, parsing
 from regiontensor.formats.pickles import StandIn, dtype_of, plain_sizes
-from regiontensor.formats.validation import checked_naturals, checked_shape, is_row_major, parsing
 from regiontensor.io.file import File
 from regiontensor.regions.layout import Layout
 from regiontensor.regions.sources import Extent, Source, Unreadable
@@ -63,13 +62,17 @@ def _array_view(file: File, array: StandIn) -> View:
     return View(Record(Extent(data, 0), data.size), layout)
 
 
+def _unwrapped(tensor: StandIn) -> tuple[str, tuple[Any, ...]]:
+    """How torch rebuilds it, and from what, leaving aside a subclass or attributes."""
+    kind, arguments = tensor.name.rpartition("._rebuild_")[2], tensor.arguments
+    return _unwrapped(arguments[0](*arguments[2])) if kind in ("from_type", "from_type_v2") else (kind, arguments)
+
+
 def _autograd_flags(tensor: StandIn) -> tuple[bool, bool]:
     """Whether it is a parameter, and whether it requires a gradient."""
-    kind, arguments = tensor.name.rpartition("._rebuild_")[2], tensor.arguments
+    kind, arguments = _unwrapped(tensor)
     if kind in ("parameter", "parameter_with_state"):
         return True, arguments[1] is True
-    if kind in ("from_type", "from_type_v2"):
-        return _autograd_flags(arguments[0](*arguments[2]))
     return False, kind in ("tensor_v2", "tensor_v3") and arguments[4] is True
 
 
@@ -84,11 +87,9 @@ def _source(storage: Record, layouts: dict[str, Layout]) -> Source:
 
 def view_of(archive: Archive, tensor: StandIn) -> View | str:
     """What a pickled tensor views, or else why its values cannot be had."""
-    kind, arguments = tensor.name.rpartition("._rebuild_")[2], tensor.arguments
+    kind, arguments = _unwrapped(tensor)
     if kind in ("parameter", "parameter_with_state"):
         return view_of(archive, arguments[0])
-    if kind in ("from_type", "from_type_v2"):  # A subclass, or a tensor with attributes.
-        return view_of(archive, arguments[0](*arguments[2]))
     if kind not in ("tensor", "tensor_v2", "tensor_v3", "device_tensor_from_cpu_tensor"):
         return f"is not a plain dense tensor (torch rebuilds it as {kind}). Leave it out, or read it with torch.load."
     if kind == "device_tensor_from_cpu_tensor":

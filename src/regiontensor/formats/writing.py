@@ -12,8 +12,8 @@ import torch
 
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.dtypes import NAMES
+from regiontensor.formats.headers import HEADER_LIMIT
 from regiontensor.formats.names import DEFAULT_NAME, SINGLE_FILE_STEMS, BaseName
-from regiontensor.formats.validation import HEADER_LIMIT
 
 DEFAULT_METADATA = {"format": "pt"}
 

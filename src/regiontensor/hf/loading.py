@@ -15,7 +15,7 @@ from transformers.initialization import meta_device_safe_creation_ops
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
 from regiontensor.api.load import load
-from regiontensor.compat import without_collection
+from regiontensor.compat import PARAMETER_MARK, without_collection
 from regiontensor.errors import CheckpointError
 from regiontensor.filling.keys import listed
 from regiontensor.hf.hooks import from_tensors
@@ -125,7 +125,7 @@ def _places(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, torch.Tenso
 def _in_place_of(old: torch.Tensor, loaded: torch.Tensor) -> torch.Tensor:
     tensor = nn.Parameter(loaded, old.requires_grad) if isinstance(old, nn.Parameter) else loaded
     if not loaded.is_meta:  # transformers marks what it has loaded, so that nothing initialises it again
-        vars(tensor).update({name: mark for name, mark in vars(old).items() if name != "_is_param"})
+        vars(tensor).update({name: mark for name, mark in vars(old).items() if name != PARAMETER_MARK})
     return tensor
 
 

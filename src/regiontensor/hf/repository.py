@@ -20,6 +20,7 @@ from regiontensor.errors import CheckpointError
 from regiontensor.formats.checkpoint import companion_files, read_checkpoint
 from regiontensor.formats.discovery import DCP_METADATA, INDEX_SUFFIX, RANK_FILE
 from regiontensor.io.paths import is_url
+from regiontensor.io.remote import public_name
 from regiontensor.trace.tensor import RegionTensor
 
 _HUB_DEFAULTS = {
@@ -50,11 +51,7 @@ class Repository(NamedTuple):
     @property
     def title(self) -> str:
         """For messages and configs, so free of credentials."""
-        if self.url is None:
-            return self.name
-        from regiontensor.io.remote import public_name
-
-        return public_name(self.url)
+        return public_name(self.url) if self.url else self.name
 
     def find(self, file: str) -> str | None:
         return cached_file(self.name, file, _raise_exceptions_for_missing_entries=False, **self.hub)

@@ -1,4 +1,4 @@
-"""Checks and refusals that the formats share."""
+"""What reading the headers of a checkpoint gives, and the checks and refusals that the formats share."""
 
 import json
 import math
@@ -6,17 +6,17 @@ import pickle
 import struct
 import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
 
 from regiontensor.errors import CheckpointError
 from regiontensor.io.file import File
-from regiontensor.io.stream import stream
-from regiontensor.regions.layout import Shape, row_major
+from regiontensor.regions.layout import Layout, Shape, row_major
+from regiontensor.regions.sources import Source
 
 HEADER_LIMIT = 100_000_000
 """In bytes, for a safetensors header or an index."""
@@ -29,6 +29,50 @@ _WRONG_STRUCTURE = (
     *(TypeError, LookupError, AttributeError, AssertionError, OverflowError),
     *(EOFError, OSError, NotImplementedError, pickle.UnpicklingError, struct.error),
 )
+
+
+class Pickled(NamedTuple):
+    """What `torch.load` would restore of a tensor besides its values."""
+
+    identity: object
+    """The same for names that hold one object."""
+
+    is_parameter: bool
+    requires_grad: bool
+
+
+class Checkpoint(dict[str, Source]):
+    """The source of each tensor by name, in the order of their data."""
+
+    def __init__(self, sources: Iterable[tuple[str, Source]] = ()) -> None:
+        super().__init__(sources)
+        self.metadata: dict[str, str] = {}
+        self.pickled: dict[str, Pickled] = {}
+        self.objects: list[str] = []
+        """The names of the stored values that are not tensors."""
+        self.versions: dict[str, object] = {}
+        """What `state_dict()` noted of each module, by its path."""
+        self.files: list[str] = []
+        """Their names within the directory. Readers start from the first."""
+        self.is_lone_file = False
+        """Whether it was opened by the path of a weight file, which may be called anything."""
+        self.rank_count = 0
+        """How many ranks wrote it, if its files do not record the whole shapes."""
+
+    def layout(self, name: str) -> Layout:
+        """How the tensor of that name views its source."""
+        source = self[name]
+        return source.views[name] if source.views else row_major(source.shape, source.dtype)
+
+    def adopt(self, file: str, part: "Checkpoint") -> None:
+        """Take all but the tensors of one of the checkpoint's files."""
+        self.files.append(file)
+        self.objects += part.objects
+        self.versions |= part.versions
+        self.pickled.update({name: entry for name, entry in part.pickled.items() if self.get(name) is part[name]})
+        for key, text in part.metadata.items():
+            if self.metadata.setdefault(key, text) != text and key != "format":
+                self.metadata[f"{file}:{key}"] = text
 
 
 def damaged(file: File, cause: str) -> CheckpointError:
@@ -48,8 +92,7 @@ def parsing(file: File, part: str, *, untyped: bool = False) -> Iterator[None]:
         raise damaged(file, f"{part} is nested too deeply") from None
     except faults as error:
         modules = {frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_tb(error.__traceback__)}
-        # A stream only passes on what a parser asks of it, such as a position before its start.
-        if any(name.startswith("regiontensor.io") and name != stream.__module__ for name in modules):
+        if any(name.startswith("regiontensor.io") for name in modules):
             raise
         raise damaged(file, f"{part} is malformed ({str(error)[:300] or type(error).__name__})") from error
 
