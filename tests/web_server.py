@@ -1,4 +1,4 @@
-"""A loopback HTTP server for a directory, with the faults of real ones."""
+"""A loopback HTTP server for a directory, with the faults of real ones, and tensors to put in it."""
 
 import gzip
 import json
@@ -8,6 +8,11 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
+
+from stored import numbered
+
+SHARDS = [{f"layer.{number}": numbered(16, 8, start=number)} for number in range(6)]
+LARGE = {"weight": numbered(2048, 1024)}
 
 
 class WebServer(ThreadingHTTPServer):
