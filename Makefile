@@ -6,13 +6,17 @@ NEWEST = torch transformers
 # The tests run on every core, so that each of them should use one.
 PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -q -n auto --dist loadfile
 
-.PHONY: demo test test-peers test-conda lint benchmark test-bounds
+.PHONY: demo test test-sweeps test-peers test-conda lint benchmark test-bounds
 
 demo: .venv/has-pinned
 	.venv/bin/python docs/examples/demo.py
 
 test: .venv/has-dev
-	$(call PYTEST,.venv)
+	$(call PYTEST,.venv) -m 'not sweep'
+
+# These are few and long, so they are shared out one by one.
+test-sweeps: .venv/has-dev
+	$(call PYTEST,.venv) -m sweep --dist load
 
 test-peers: .venv/has-peers
 	$(call PYTEST,.venv) tests/peers

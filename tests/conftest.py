@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,13 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Each full collection would take a second or two to walk the objects of torch and transformers again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -143,7 +143,9 @@ def test_files_that_were_uploaded_compressed(server, tmp_path):
     assert_holds(server.url, write_shards(tmp_path, SHARDS[0], {"noise": torch.randn(50_000)}))
 
 
-def test_ctrl_c_ends_the_request_that_would_fill_the_buffer(server, tmp_path):
+def test_ctrl_c_ends_the_request_that_would_fill_the_buffer(request, server, tmp_path):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     save_file(SHARDS[1], tmp_path / "model.safetensors")
     file, position = read_checkpoint(f"{server.url}/model.safetensors")["layer.1"].origin
     interrupted = threading.Event()

@@ -13,6 +13,8 @@ from regiontensor.testing import first_difference
 SAMPLES = 48
 """For each operator and dtype, spread evenly over its first few hundred."""
 
+pytestmark = pytest.mark.filterwarnings("ignore")
+
 
 def as_given(tensor):
     return tensor
@@ -81,7 +83,7 @@ def in_four_dimensions(samples):
     return [type(sample)(torch.rand(2, 4, 4, 6).to(sample.input.dtype), kwargs=sample.kwargs) for sample in lone]
 
 
-def verdicts_of(dtypes, arrange):
+def verdicts_of(dtypes, arrange, first=300):
     from torch.testing._internal.common_methods_invocations import op_db
 
     verdicts = collections.defaultdict(set)
@@ -91,7 +93,8 @@ def verdicts_of(dtypes, arrange):
             operator.name.startswith("empty") and "like" not in operator.name
         ):
             torch.default_generator.manual_seed(0)
-            samples = list(itertools.islice(operator.sample_inputs("cpu", dtype, set_seed=False), 300))
+            # `sample_inputs` gives the same, but first calls `inspect.stack`, which is slow with many modules loaded.
+            samples = list(itertools.islice(operator.sample_inputs_func(operator, "cpu", dtype, False), first))
             for sample in samples[:: -len(samples) // SAMPLES or -1] + in_four_dimensions(samples):
                 verdicts[operator.full_name].add(verdict(operator, sample, arrange))
     return verdicts
@@ -101,13 +104,18 @@ def wrong(verdicts):
     return {name: each for name, own in verdicts.items() for each in own if each.startswith("wrong")}
 
 
-@pytest.mark.filterwarnings("ignore")
+def test_none_is_wrong_on_its_first_sample():
+    verdicts = verdicts_of([torch.float32], as_given, first=1)
+    assert wrong(verdicts) == {} and len(verdicts) > 500
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize("arrange", [channels_last, column_major])
 def test_none_is_wrong_in_another_layout(arrange):
     assert wrong(verdicts_of([torch.float32], arrange)) == {}
 
 
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.sweep
 def test_none_is_wrong_and_nine_in_ten_are_exact():
     verdicts = verdicts_of([torch.float32, torch.bfloat16], as_given)
     assert wrong(verdicts) == {}

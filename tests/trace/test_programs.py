@@ -1,6 +1,6 @@
 """Each operation, and random programs of them, against eager: layouts, errors and bits, whole and in shards.
 
-REGIONTENSOR_EXAMPLES sets the number of programs, and REGIONTENSOR_SEED their seed.
+REGIONTENSOR_EXAMPLES sets the number of programs in the sweep, and REGIONTENSOR_SEED their seed.
 """
 
 import collections
@@ -33,7 +33,8 @@ def step(templates):
     return run
 
 
-def test_programs_match_eager(stored):
+@pytest.mark.parametrize("examples", [200, pytest.param(EXAMPLES, marks=pytest.mark.sweep)], ids=["few", "many"])
+def test_programs_match_eager(stored, examples):
     class Machine(RuleBasedStateMachine):
         views, copies, constants, indexing, arithmetic, writes, rebinding = map(step, BLOCKS.values())
         more_views, more_writes = step(VIEWS), step(BLOCKS["writes"])
@@ -50,7 +51,7 @@ def test_programs_match_eager(stored):
         def teardown(self):
             self.program.check(self.shards)
 
-    limits = settings(max_examples=EXAMPLES, stateful_step_count=8, phases=[Phase.generate, Phase.shrink])
+    limits = settings(max_examples=examples, stateful_step_count=8, phases=[Phase.generate, Phase.shrink])
     run_state_machine_as_test(seed(SEED)(Machine), settings=limits)
 
 
