@@ -51,8 +51,8 @@ def test_a_closed_pipe_is_no_error(run, model):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_diff_takes_bounded_memory(run):
     for name, last in ("a", 0), ("b", 1):
-        with write_raw(Path(name), {"w": entry("U8", [2**30], 0, 2**30)}).open("r+b") as file:
-            file.seek(2**30 - 1, os.SEEK_END)
+        with write_raw(Path(name), {"w": entry("U8", [2**29], 0, 2**29)}).open("r+b") as file:
+            file.seek(2**29 - 1, os.SEEK_END)
             file.write(bytes([last]))
     script = """
 import re, regiontensor.cli.diff
@@ -62,8 +62,8 @@ print(regiontensor.cli.main(["diff", "a", "b"]), peak() - before)
 """
     out = python("-c", script, check=True).stdout
     status, kilobytes = map(int, out.split()[-2:])
-    assert status == 1 and "1 of 1,073,741,824 elements" in out
-    assert kilobytes < 200_000
+    assert status == 1 and "1 of 536,870,912 elements" in out
+    assert kilobytes < 100_000
 
 
 def test_torchrun_writes_the_files_of_one_process(run, model):

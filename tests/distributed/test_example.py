@@ -5,12 +5,19 @@ from pathlib import Path
 import pytest
 
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "load_fsdp_tensor_parallel.py"
+FORKING_TORCHRUN = """
+import torch._dynamo, torch.distributed.fsdp, torch.distributed.run, torch.distributed.tensor.parallel
+torch.distributed.run.main()
+"""
+"""Imports torch once for all ranks."""
 
 
 @pytest.mark.download
 def test_smollm2_under_fsdp_over_tensor_parallel_gives_the_unsharded_logits(published, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=6", "--rdzv-backend=c10d"]
+    forking = ["-c", FORKING_TORCHRUN, "--start-method=fork", "--run-path"]
+    launcher = forking if sys.platform == "linux" else ["-m", "torch.distributed.run"]
+    torchrun = [sys.executable, *launcher, "--nproc-per-node=6", "--rdzv-backend=c10d"]
     loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = [*torchrun, *loopback, EXAMPLE, published("HuggingFaceTB/SmolLM2-135M-Instruct")]
     finished = subprocess.run(command, capture_output=True, text=True, timeout=600)

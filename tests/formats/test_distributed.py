@@ -2,26 +2,22 @@ import json
 import os
 import pickle
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from ranks import World
 from safetensors.torch import save_file
 from stored import assert_holds, assert_refused, numbered
 from torch.distributed.checkpoint.filesystem import SerializationFormat
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
 import regiontensor as rt
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
-SAVE_ON_A_MESH = """
-import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
-def save(rank, root):
-    dist.init_process_group("gloo", init_method=f"file://{root}/store", rank=rank, world_size=4)
+def save_on_a_mesh(root):
     grid, line = init_device_mesh("cpu", (2, 2)), init_device_mesh("cpu", (4,))
     whole = torch.arange(35.0).reshape(5, 7)
     model = {
@@ -33,17 +29,13 @@ def save(rank, root):
     dcp.save({"model": model, "step": 3}, checkpoint_id=f"{root}/distcp")
     dcp.save({"model": model, "step": 3}, checkpoint_id=f"{root}/uncoordinated", use_collectives=False)
     dcp.save({"model": model}, storage_writer=dcp.HuggingFaceStorageWriter(f"{root}/ranks", save_distributed=True))
-    dist.destroy_process_group()
-
-torch.multiprocessing.start_processes(save, (sys.argv[1],), nprocs=4, start_method="fork")
-"""
 
 
 @pytest.fixture(scope="module")
 def saved_on_a_mesh(tmp_path_factory):
     root = tmp_path_factory.mktemp("mesh")
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    subprocess.run([sys.executable, "-c", SAVE_ON_A_MESH, root], check=True, timeout=300, env=environment)
+    with World(4) as world:
+        world.run(save_on_a_mesh, root)
     return root
 
 
