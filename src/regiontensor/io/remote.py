@@ -153,7 +153,9 @@ class Connection:
         return self._systems[os.getpid()]
 
 
-class RemoteFile(File):
+class RemoteFile(File, Reader):
+    """It has nothing to hold open, so it is its own reader."""
+
     gap = 2**18
     remote = True
 
@@ -167,7 +169,7 @@ class RemoteFile(File):
     @contextmanager
     def open(self) -> Iterator[Reader]:
         try:
-            yield _RemoteReader(self)
+            yield self
             self.check_version()
         except Absent:
             raise changed(self.name) from None
@@ -175,17 +177,12 @@ class RemoteFile(File):
     def concurrency(self, position: int) -> int:
         return CONCURRENCY
 
-
-class _RemoteReader(Reader):
-    def __init__(self, file: RemoteFile) -> None:
-        self.file = file
-
     def read(self, position: int, buffers: Sequence[memoryview]) -> None:
         if length := sum(map(len, buffers)):
-            self.file.fetch(position, position + length, buffers)
+            self.fetch(position, position + length, buffers)
 
     def gather(self, positions: Positions, length: int, buffer: memoryview) -> None:
-        spans = merge(positions, length, self.file.gap)
+        spans = merge(positions, length, self.gap)
         # Few threads, since many callers may be gathering at once.
         concurrently(lambda span: gather_range(self, span, positions, length, buffer), spans, threads=8)
 

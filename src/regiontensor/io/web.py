@@ -145,8 +145,7 @@ class WebDirectory(RemoteDirectory):
     def __init__(self, connection: Connection, url: str) -> None:
         self._connection, self._url = connection, urlsplit(url)
         self.name = public_name(url).rstrip("/")
-        self._found: dict[str, WebFile] = {}
-        self._absent: set[str] = set()
+        self._found: dict[str, WebFile | None] = {}
         self._refused: set[str] = set()
         self._revisions: list[str] = []
 
@@ -159,23 +158,20 @@ class WebDirectory(RemoteDirectory):
         return self._found.get(name) or self.file_at(url, f"{self.name}/{name}")
 
     def entries(self, guesses: Collection[str]) -> dict[str, bool]:
-        self.map(self._probe, set(guesses).difference(self._found, self._absent, self._refused))
+        self.map(self._probe, set(guesses).difference(self._found, self._refused))
         if self._refused.issuperset(guesses):
             raise Refused(f"{self.name} cannot be read: access was refused. Check the address and your credentials.")
-        return {name: False for name in guesses if name in self._found}
+        return {name: False for name in guesses if self._found.get(name)}
 
     def _probe(self, name: str) -> None:
         try:
             file = self.file(name)
+            # Some servers answer every address with a page.
+            self._found[name] = None if file.content_type == "text/html" else file
         except Refused:  # Buckets that may not be listed say this of files that they lack.
             self._refused.add(name)
         except Absent:
-            self._absent.add(name)
-        else:
-            if file.content_type == "text/html":  # Some servers answer every address with a page.
-                self._absent.add(name)
-            else:
-                self._found[name] = file
+            self._found[name] = None
 
 
 def locate_on_web(url: str, guesses: Collection[str]) -> tuple[Directory, File | None]:

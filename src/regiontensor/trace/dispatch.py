@@ -23,7 +23,7 @@ from regiontensor.regions.operations import tensors_in
 from regiontensor.trace.factories import COMPOSED, compose
 from regiontensor.trace.rules import elementwise, indexing, joining  # noqa: F401
 from regiontensor.trace.rules.opaque import defer, run_eagerly, written_tensors
-from regiontensor.trace.rules.views import grown, set_to, view, view_in_place
+from regiontensor.trace.rules.views import fit_output, set_to, view, view_in_place
 from regiontensor.trace.rules.writes import assign, copy
 from regiontensor.trace.tensor import (
     OPERATOR_RULES,
@@ -174,8 +174,7 @@ def _into_out(operator: OpOverload, *arguments: Any, out: RegionTensor, **keywor
     result = captured(intercepted(pure, *arguments, **keywords))
     if result.dtype != out.dtype:
         return NotImplemented
-    if out.shape != result.shape:
-        grown(out, out._layout._replace(shape=result.shape, strides=result.layout.strides))
+    fit_output(out, result.layout)
     if any(isinstance(tensor, RegionTensor) and tensor._storage is out._storage for tensor in tensors_in(arguments)):
         raise unsupported(operator, "`out` shares its storage with an operand, so the result is undefined.")
     return assign(operator, out, result)

@@ -23,9 +23,6 @@ class EagerType(TensorType):
     def __eq__(cls, other: object) -> bool:
         return cls is other or (cls._eager is eager_type(other) and not _caller_dispatches())
 
-    def __ne__(cls, other: object) -> bool:
-        return cls is not other and (cls._eager is not eager_type(other) or _caller_dispatches())
-
     def __hash__(cls) -> int:
         return hash(cls._eager)
 

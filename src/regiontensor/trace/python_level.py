@@ -12,19 +12,10 @@ from regiontensor.errors import unsupported
 from regiontensor.regions.blocks import Block, Contents
 from regiontensor.regions.deferred import all_blocks, calls_of, in_dependency_order
 from regiontensor.regions.expressions import Expression
-from regiontensor.regions.layout import Layout, row_major
+from regiontensor.regions.layout import row_major
 from regiontensor.regions.operations import map_arguments
 from regiontensor.trace.rules.views import become
-from regiontensor.trace.tensor import (
-    RegionTensor,
-    Storage,
-    current,
-    function_rule,
-    intercepted,
-    operator_rule,
-    with_attributes,
-    wrap,
-)
+from regiontensor.trace.tensor import RegionTensor, Storage, current, function_rule, intercepted, operator_rule, rebuilt
 from regiontensor.trace.wrapping import is_wrapper, realized, sample
 
 Tensor: Any = torch.Tensor
@@ -133,7 +124,7 @@ def _deepcopy(function: Any, tensor: RegionTensor, memo: dict[int, Any]) -> Regi
     if id(tensor._storage) not in memo:
         memo[id(tensor._storage)] = tensor._storage, Storage(_whole_storage(tensor))
     _, storage = memo[id(tensor._storage)]
-    return _rebuild((), tensor._layout, storage, tensor.requires_grad, copy.deepcopy(vars(tensor), memo))
+    return rebuilt(tensor._layout, storage, tensor.requires_grad, copy.deepcopy(vars(tensor), memo))
 
 
 def _whole_storage(tensor: RegionTensor) -> Contents:
@@ -154,7 +145,7 @@ def _reduce(function: Any, tensor: RegionTensor, protocol: int) -> Any:
     blocks = contents.blocks
     # Pickle recurses. With each node listed after those that it refers to, it never goes deep.
     nodes = [*_expressions_in_order(all_blocks(blocks)), *in_dependency_order(calls_of(blocks), set())]
-    return _rebuild, (nodes, tensor._layout, Storage(contents), tensor.requires_grad, vars(tensor))
+    return _unpickled, (nodes, tensor._layout, Storage(contents), tensor.requires_grad, vars(tensor))
 
 
 def _expressions_in_order(blocks: Iterable[Block]) -> list[Expression]:
@@ -169,7 +160,5 @@ def _expressions_in_order(blocks: Iterable[Block]) -> list[Expression]:
     return list(done)
 
 
-def _rebuild(
-    nodes: object, layout: Layout, storage: Storage, requires_grad: bool, attributes: dict[str, Any]
-) -> RegionTensor:
-    return with_attributes(wrap(layout, storage), requires_grad, attributes)
+def _unpickled(nodes: object, *parts: Any) -> RegionTensor:
+    return rebuilt(*parts)

@@ -50,20 +50,16 @@ _STRIDED = torch.strided
 _DEVICE = torch.ops.prim.device.default
 
 
-def function_rule(*functions: Any) -> Callable[[Rule], Rule]:
+def _rule_in(rules: dict[Any, Rule], *keys: Any) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        FUNCTION_RULES.update(dict.fromkeys(functions, rule))
+        rules.update(dict.fromkeys(keys, rule))
         return rule
 
     return register
 
 
-def operator_rule(*operators: OpOverload) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        OPERATOR_RULES.update(dict.fromkeys(operators, rule))
-        return rule
-
-    return register
+function_rule = partial(_rule_in, FUNCTION_RULES)
+operator_rule = partial(_rule_in, OPERATOR_RULES)
 
 
 class RegionTensor(torch.Tensor, metaclass=EagerType):
@@ -127,9 +123,8 @@ class RegionTensor(torch.Tensor, metaclass=EagerType):
             >>> (w[0] * 2).materialize({"w": torch.ones(2, 3)})
             tensor([2., 2., 2.])
         """
-        leaves = {}
+        leaves, sources = {}, sources or {}
         for name in self.sources() & sources.keys() if sources else ():
-            assert sources is not None
             tensor = sources[name]
             leaves[name] = in_memory(name, tensor.materialize() if isinstance(tensor, RegionTensor) else tensor)
         return Plan([("the tensor", current(self), Fresh())], leaves=leaves).execute()["the tensor"]
@@ -141,7 +136,7 @@ class RegionTensor(torch.Tensor, metaclass=EagerType):
         return f"RegionTensor({list(self._layout.shape)}, {self._layout.dtype}, {summary})"
 
     def __copy__(self) -> "RegionTensor":
-        return with_attributes(wrap(self._layout, self._storage), self.requires_grad, vars(self))
+        return rebuilt(self._layout, self._storage, self.requires_grad, vars(self))
 
     # Converters ask for these all the time, and torch's own would go round through `__torch_function__`.
     shape = property(lambda self: self._layout.shape)
@@ -287,7 +282,8 @@ def wrap(layout: Layout, storage: Storage) -> RegionTensor:
     return tensor
 
 
-def with_attributes(tensor: RegionTensor, requires_grad: bool, attributes: Mapping[str, Any]) -> RegionTensor:
+def rebuilt(layout: Layout, storage: Storage, requires_grad: bool, attributes: Mapping[str, Any]) -> RegionTensor:
+    tensor = wrap(layout, storage)
     for name, attribute in attributes.items():
         setattr(tensor, name, attribute)
     tensor.requires_grad_(requires_grad)

@@ -14,8 +14,6 @@ from regiontensor.regions.values import REAL, Value, filled, of_real
 from regiontensor.runtime.plan import Plan
 from regiontensor.trace.tensor import CPU, RegionTensor, current
 
-__all__ = ["Value", "captured", "meta_tensor", "realizations", "realized", "sample", "value_of"]
-
 
 def value_of(tensor: object, name: str = REAL) -> Value:
     """The value of a tensor to load or save. A real one is not copied: it is read when the plan runs."""

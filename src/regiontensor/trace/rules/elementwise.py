@@ -14,7 +14,7 @@ from regiontensor.regions.expressions import Expression, evaluate, flatten
 from regiontensor.regions.layout import Layout, broadcast, row_major
 from regiontensor.regions.operations import BoundOperator, Operation, Slot, cast, map_arguments
 from regiontensor.regions.values import Value, dense
-from regiontensor.trace.rules.views import grown
+from regiontensor.trace.rules.views import fit_output
 from regiontensor.trace.rules.writes import assign, check_fits, check_overlap
 from regiontensor.trace.strides import broadcast_shape, copied, iterated
 from regiontensor.trace.tensor import CPU, new
@@ -39,6 +39,10 @@ def _unscaled(arguments: dict[str, Any], dtype: torch.dtype) -> bool:
     return arguments.get("alpha", 1) == 1 or not dtype.is_floating_point
 
 
+def _scalar_bounds(arguments: dict[str, Any], dtype: torch.dtype) -> bool:
+    return not dtype.is_floating_point or not any(torch.is_tensor(arguments.get(name)) for name in ("min", "max"))
+
+
 def _whole_exponents(arguments: dict[str, Any], dtype: torch.dtype) -> bool:
     """Otherwise it goes through a general `pow`."""
     mantissa, exponent = arguments["self"], arguments["other"]
@@ -46,24 +50,17 @@ def _whole_exponents(arguments: dict[str, Any], dtype: torch.dtype) -> bool:
 
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "logical_xor")
-_BITS = (
-    "bitwise_and",
-    "bitwise_or",
-    "bitwise_xor",
-    "bitwise_left_shift",
-    "bitwise_right_shift",
-    "__lshift__",
-    "__rshift__",
-)
+_BITS = ("bitwise_and", "bitwise_or", "bitwise_xor")
+_SHIFTS = ("bitwise_left_shift", "bitwise_right_shift", "__lshift__", "__rshift__")
 _UNARY = ("neg", "abs", "reciprocal", "exp", "log", "sqrt", "tanh", "sign", "floor", "ceil", "trunc", "isnan", "relu")
 _CLAMPS = ("clamp", "clamp_min", "clamp_max")
 EXACT: dict[str, Condition] = {
-    **dict.fromkeys((*_COMPARISONS, *_BITS, *_UNARY), _always),
+    **dict.fromkeys((*_COMPARISONS, *_BITS, *_SHIFTS, *_UNARY), _always),
     **dict.fromkeys(("mul", "where", "masked_fill", "bitwise_not", "logical_not"), _always),
     **dict.fromkeys(("add", "sub", "rsub"), _unscaled),
     # Which of 0.0 and -0.0 is the larger differs between vector and scalar code.
     **dict.fromkeys(("floor_divide", "remainder", "fmod", "maximum", "minimum"), _integers),
-    **dict.fromkeys(_CLAMPS, lambda given, dtype: not dtype.is_floating_point or _scalar_bounds(given)),
+    **dict.fromkeys(_CLAMPS, _scalar_bounds),
     "div": lambda given, dtype: given.get("rounding_mode") is None or not dtype.is_floating_point,
     "round": lambda given, dtype: "decimals" not in given,
     "pow": lambda given, dtype: not torch.is_tensor(given["exponent"]) and given["exponent"] in (2, 3, 0.5),
@@ -80,10 +77,6 @@ _UNEVEN_ON_BYTES = ("abs", "mul")
 
 _SCALARS_ARE_PARAMETERS = (*_CLAMPS, "pow")
 _UNPROMOTED = {"where": ("condition",), "masked_fill": ("mask", "value"), "ldexp": ("self", "other")}
-
-
-def _scalar_bounds(arguments: dict[str, Any]) -> bool:
-    return not any(torch.is_tensor(arguments.get(name)) for name in ("min", "max"))
 
 
 @cache
@@ -137,8 +130,8 @@ def rule(operator: OpOverload, *arguments: Any, **keywords: Any) -> Any:
         return new(result)
     if not out_parameters(operator) or any(written is argument for argument in given):
         check_fits(result.shape, written.shape)
-    elif written.shape != result.shape:
-        grown(written, written._layout._replace(shape=result.shape, strides=result.layout.strides))
+    else:
+        fit_output(written, result.layout)
     for argument in given:
         check_overlap(operator, written, argument)
     return assign(operator, written, result)

@@ -52,11 +52,15 @@ class _Selection(NamedTuple):
     def around(self, outer: Sequence[int], inner: Sequence[int]) -> Shape:
         return (*outer[: self.position], *inner, *outer[self.position :])
 
+    def row(self, count: int) -> tuple[Nest, int]:
+        """The first of `count` selected rows, from its row-major address to `rest`, and the step to the next."""
+        strides = list(row_major(self.around(self.rest.shape, (count,)), self.rest.dtype).strides)
+        step = strides.pop(self.position)
+        return strided(self.rest.shape, (0, strides), (self.rest.offset, self.rest.strides)), step
+
     def nests(self, offsets: Addresses, limit: int) -> list[Nest]:
         """Column 0 is the row-major address of an element selected by the flat `offsets`, and column 1 its own."""
-        strides = list(row_major(self.around(self.rest.shape, offsets.shape), self.rest.dtype).strides)
-        step = strides.pop(self.position)
-        each = strided(self.rest.shape, (0, strides), (self.rest.offset, self.rest.strides))
+        each, step = self.row(len(offsets))
         runs = [combine(run, [(step, 0), (0, 1)]) for run in compress(offsets, limit)]
         return [coalesce(shift(Nest(run.starts, run.loops + each.loops), 1, self.rest.offset)) for run in runs]
 
@@ -128,16 +132,14 @@ def _gather(value: Value, selection: _Selection) -> Value:
 
 def _by_table(value: Value, selection: _Selection) -> Block | None:
     """One block for all rows, if each is the same block of stored tensors, moved along."""
-    offsets, rest, position = selection.offsets.ravel(), selection.rest, selection.position
+    offsets = selection.offsets.ravel()
     least = int(offsets.min())
     index = offsets - least
     index //= (step := int(np.gcd.reduce(index)))
-    strides = list(row_major(selection.around(rest.shape, offsets.shape), rest.dtype).strides)
-    row_step = strides.pop(position)
-    row = strided(rest.shape, (0, strides), (rest.offset + least, rest.strides))
+    row, row_step = selection.row(len(offsets))
     # With a hole after each row, the loop over rows cannot merge with another.
     every_row = Loop(int(index.max()) + 1, (2 * len(span(row, 0)), step))
-    blocks = value.read([coalesce(Nest(row.starts, (every_row, *row.loops)))])
+    blocks = value.read([coalesce(shift(Nest(row.starts, (every_row, *row.loops)), 1, least))])
     if len(blocks) != 1 or not all(type(source.origin) is Extent for source in blocks[0].sources):
         return None
     (starts, (outer, *loops)), sources, expression = blocks[0]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache, reduce
 from math import prod
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -24,12 +24,6 @@ from regiontensor.trace.tensor import RegionTensor, current, function_rule, in_t
 from regiontensor.trace.wrapping import captured
 
 aten = torch.ops.aten
-
-
-class _Placement(NamedTuple):
-    result: Layout
-    views: list[Nest | None]
-    """From the storage of each operand into that of the result."""
 
 
 @operator_rule(aten.cat.default, aten.stack.default)
@@ -63,9 +57,10 @@ def _join_directly(function: Any, *arguments: Any, **keywords: Any) -> Any:
 
 
 @lru_cache(256)
-def _placed(operator: OpOverload, layouts: tuple[Layout, ...], dimension: int) -> _Placement:
+def _placed(operator: OpOverload, layouts: tuple[Layout, ...], dimension: int) -> tuple[Layout, list[Nest | None]]:
+    """The result, and the views from the storage of each operand into its own."""
     result, strides, offsets = (_stacked if operator is aten.stack.default else _concatenated)(layouts, dimension)
-    return _Placement(result, [transfer(layout, strides, offset) for layout, offset in zip(layouts, offsets)])
+    return result, [transfer(layout, strides, offset) for layout, offset in zip(layouts, offsets)]
 
 
 def _concatenated(layouts: tuple[Layout, ...], dimension: int) -> tuple[Layout, Shape, Shape]:

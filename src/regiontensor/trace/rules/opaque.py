@@ -20,7 +20,7 @@ from regiontensor.regions.deferred import Call
 from regiontensor.regions.layout import Layout, is_dense, layout_of, reach, row_major
 from regiontensor.regions.operations import BoundOperator, Slot, constant, map_arguments, tensors_in
 from regiontensor.regions.values import Value, filled
-from regiontensor.trace.rules.views import grown
+from regiontensor.trace.rules.views import fit_output
 from regiontensor.trace.rules.writes import assign, check_overlap
 from regiontensor.trace.tensor import Interception, RegionTensor, new
 from regiontensor.trace.wrapping import captured, meta_tensor, realized, sample
@@ -84,8 +84,7 @@ class _Invocation:
 
     def store(self, tensor: torch.Tensor, value: Value) -> None:
         assert isinstance(tensor, RegionTensor)
-        if tensor.shape != value.shape:
-            grown(tensor, tensor._layout._replace(shape=value.shape, strides=value.layout.strides))
+        fit_output(tensor, value.layout)
         assign(self.name, tensor, value)
 
 
@@ -142,7 +141,8 @@ class _Inference(Interception):
 def defer(operator: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     """Learn the layouts of the results on the meta device, and leave the work for load time."""
     invocation = _Invocation(operator, arguments, keywords)
-    tensors, outputs = invocation.tensors, _Outputs(invocation.function, invocation.written)
+    tensors, written = invocation.tensors, invocation.written
+    outputs = _Outputs(invocation.function, written)
     is_free = not any(tensor.numel() for tensor in tensors if isinstance(tensor, RegionTensor))
     if is_free or torch.device(keywords.get("device") or "cpu").type != "cpu":
         return run_eagerly(operator, *arguments, **keywords)
@@ -151,27 +151,22 @@ def defer(operator: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any
     try:
         result = _Inference().call(BoundOperator(operator, invocation.function.arguments, on_meta), *metas)
         produced = outputs.among(metas, result)
-        inferred = all(
-            tensor.is_meta and tensor.layout == torch.strided and not tensor.is_quantized for tensor in produced
-        )
     except Exception:
         # Either the shape depends on values, or the call is wrong. Only eager can tell which.
         return run_eagerly(operator, *arguments, **keywords)
-    if not inferred:
+    if not all(tensor.is_meta and tensor.layout == torch.strided and not tensor.is_quantized for tensor in produced):
         return run_eagerly(operator, *arguments, **keywords)
     outputs.layouts = layouts = [_own_layout(tensor) for tensor in produced]
     promotion = invocation.promotion(layouts)
-    new_dtypes = {layout.dtype.to_real() for layout in layouts[len(invocation.written) :]}
+    new_dtypes = {layout.dtype.to_real() for layout in layouts[len(written) :]}
     if promotion and new_dtypes - {promotion, torch.bool}:  # some meta kernels ignore the default dtype
         return run_eagerly(operator, *arguments, **keywords)
     call = Call(invocation.name, outputs, [invocation.value(tensor).as_argument() for tensor in tensors], layouts)
     call.promotion = promotion
     values = [Value(layout, call.contents(index)) for index, layout in enumerate(layouts)]
-    for index, value in zip(invocation.written, values):
+    for index, value in zip(written, values):
         invocation.store(tensors[index], value)
-    symbolic = [tensors[index] for index in invocation.written] + [
-        new(value) for value in values[len(invocation.written) :]
-    ]
+    symbolic = [tensors[index] for index in written] + [new(value) for value in values[len(written) :]]
     replacements = {id(meta): tensor for meta, tensor in zip(produced, symbolic)}
     return _like(result, map_arguments(lambda meta: replacements[id(meta)], torch.Tensor, result))
 

@@ -67,29 +67,30 @@ def _bytes_past_end(layout: Layout, contents: Contents) -> int:
     )
 
 
-@operator_rule(aten.resize_.default)
-def resize(
-    operator: object, tensor: RegionTensor, size: Any, memory_format: torch.memory_format | None = None
+@operator_rule(aten.resize_.default, aten.resize_as_.default)
+def _resize(
+    operator: OpOverload, tensor: RegionTensor, size: Any, memory_format: torch.memory_format | None = None
 ) -> RegionTensor:
-    old = tensor._layout
-    if old.shape == tuple(size) and memory_format is None:
+    shape = size.shape if operator is aten.resize_as_.default else torch.Size(size)
+    if tensor.shape == shape and memory_format is None:
         return tensor
-    strides = copied(old._replace(shape=torch.Size(size)), old.dtype, memory_format or torch.contiguous_format).strides
-    return grown(tensor, old._replace(shape=torch.Size(size), strides=strides))
+    layout = copied(tensor._layout._replace(shape=shape), tensor.dtype, memory_format or torch.contiguous_format)
+    return _grown(tensor, layout)
 
 
-def grown(tensor: RegionTensor, layout: Layout) -> RegionTensor:
-    """Give `tensor` a new layout, and its storage the unwritten elements that this needs."""
-    contents = tensor._storage.contents
+def fit_output(tensor: RegionTensor, result: Layout) -> None:
+    """An `out=` tensor of another shape takes the shape and strides of the result."""
+    if tensor.shape != result.shape:
+        _grown(tensor, result)
+
+
+def _grown(tensor: RegionTensor, like: Layout) -> RegionTensor:
+    """Give `tensor` the shape and strides of `like`, and its storage the unwritten elements that this needs."""
+    layout, contents = tensor._layout._replace(shape=like.shape, strides=like.strides), tensor._storage.contents
     if (missing := _bytes_past_end(layout, contents)) > 0:
         size = contents.size - (-missing // contents.dtype.itemsize)
         tensor._storage.held = Contents(contents.blocks, size, contents.dtype)
     return rebind(tensor, layout, tensor._storage)
-
-
-@operator_rule(aten.resize_as_.default)
-def _resize_as(operator: OpOverload, tensor: RegionTensor, other: torch.Tensor, **keywords: Any) -> RegionTensor:
-    return resize(operator, tensor, other.shape, **keywords)  # type: ignore[no-any-return]
 
 
 @operator_rule(aten.set_.source_Tensor)
