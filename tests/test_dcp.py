@@ -377,3 +377,52 @@ def test_a_load_works_inside_tracing(checkpoint, entry):
     with rt.tracing():
         load(entry, target, checkpoint, convert)
     assert_same(target, convert(originals()))
+
+
+def test_boxes_that_arrive_after_a_failure_do_not_wait_for_it():
+    """A reader's other threads go on when one has raised."""
+    failures, table = [], torch.ones(4)
+
+    class Persistent(MemoryReader):
+        def read_data(self, plan, planner):
+            for item in plan.items:
+                try:
+                    done = super().read_data(dataclasses.replace(plan, items=[item]), planner)
+                except (IndexError, RuntimeError) as error:
+                    failures.append(error)
+                    done = Future()
+                    done.set_result(None)
+            return done
+
+    tensors = {"bad": torch.full([8], 9), "good": torch.full([8], 1)}
+    converted = {name: table[tensor] for name, tensor in as_leaves(tensors).items()}
+    dcp_load(blanks(converted), converted, Persistent(tensors), threads=2)
+    assert len(failures) == 2 and "an earlier part of it failed" in str(failures[1])
+
+
+def test_a_product_waits_for_the_weight_that_it_is_added_to():
+    """Or every product would be held, since the factors come first."""
+    tensors = {
+        f"{kind}{n}": numbered(*shape) % 7 for kind, shape in {"a": (2, 64), "w": (64, 64)}.items() for n in "012"
+    }
+    made, counts = [], []
+
+    @torch.library.custom_op("regiontensor_tests::gram", mutates_args=())
+    def gram(factor: torch.Tensor) -> torch.Tensor:
+        made.append(None)
+        return factor.T @ factor
+
+    class Watching(MemoryReader):
+        def observe(self):
+            counts.append(len(made))
+
+    def merge(t):
+        return {n: t[f"w{n}"] + gram(t[f"a{n}"]) for n in "012"}
+
+    gram.register_fake(lambda factor: factor.new_empty(64, 64))
+    converted, expected = merge(as_leaves(tensors)), merge(tensors)
+    made.clear()
+    reader = Watching(tensors, arrange=lambda items: sorted(items, key=lambda item: item.storage_index.fqn))
+    dcp_load(target := blanks(expected), converted, reader)
+    assert_same(target, expected)
+    assert counts == [0, 0, 0, 1, 2, 3]

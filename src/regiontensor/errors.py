@@ -19,8 +19,10 @@ class CheckpointError(Exception):
     """
 
 
-class UnsupportedRegionOp(TypeError):
+class UnsupportedRegionOp(Exception):
     """An operation cannot run on symbolic tensors. The message names it, and the line that called it.
+
+    It is no `TypeError`, which torch's operators swallow: `x += y` would become `x = x + y`, and `x == y` False.
 
     Example:
         >>> w = rt.RegionTensor.leaf("w", (2, 3), torch.float32)

@@ -13,13 +13,14 @@ from safetensors.torch import load_file, save_file
 from stored import assert_same, entry, write_raw
 
 import regiontensor as rt
-from regiontensor.planning.buffers import Buffer
 from regiontensor.planning.destinations import FileRange, Fresh
 from regiontensor.planning.overlaps import depths
 from regiontensor.regions.blocks import Block, Contents, run
 from regiontensor.regions.layout import row_major
-from regiontensor.regions.sources import Source
+from regiontensor.regions.sources import InMemory, Source
 from regiontensor.regions.values import Value
+from regiontensor.runtime import buffers
+from regiontensor.runtime.kernels import Kernel
 from regiontensor.runtime.plan import Plan
 from regiontensor.runtime.worker import Worker
 from regiontensor.trace.wrapping import value_of
@@ -40,7 +41,7 @@ def stored(tmp_path):
 
 
 def test_blocks_that_overlap_are_refused_though_their_sizes_add_up():
-    half = Block(run(4, 2), (Source("w", (8,), torch.float32, torch.zeros(8)),))
+    half = Block(run(4, 2), (Source("w", (8,), torch.float32, InMemory(torch.zeros(8))),))
     value = Value(row_major((8,), torch.float32), Contents([half, half], 8, torch.float32))
     with pytest.raises(AssertionError, match="overlap"):
         Plan([("w", value, Fresh())])
@@ -85,15 +86,15 @@ def test_calls_overlap_each_other_and_the_other_work(stored):
         meeting.wait()
         return tensor + 1
 
-    def compute(worker, tiles, compute=Worker.compute):
-        if not met and tiles[0].program.dtype == torch.float16:
+    def run(worker, job, needs, run=Worker.run):
+        if not met and any(tile.program.dtype == torch.float16 for task in job.tasks for tile in task.tiles):
             met.append(meeting.wait())
-        compute(worker, tiles)
+        run(worker, job, needs)
 
     meet.register_fake(torch.empty_like)
     converted = {"a": meet(stored["w1"]), "b": meet(stored["w2"]), "c": stored["w3"][:8].half()}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Worker, "compute", compute)
+        patch.setattr(Worker, "run", run)
         loaded = rt.load(converted, threads=4)
     assert [tensor.unique().item() for tensor in loaded.values()] == [2, 3, 3]
 
@@ -146,12 +147,12 @@ def test_outputs_that_share_a_deferred_result_run_together(last, stored, tmp_pat
     assert peak(12) == peak(2)
 
 
-def test_threads_that_wait_for_reads_take_turns_to_compute(stored, monkeypatch):
-    used, compute = set(), Worker._compute
-    monkeypatch.setattr(Worker, "_compute", lambda *given: used.add(given[-1]) or compute(*given))
-    monkeypatch.setattr("regiontensor.runtime.plan.core_count", lambda: 1)
-    loaded = rt.load({name: tensor * 2 + 1 for name, tensor in stored.items()}, threads=8, buffer_size=32 << 20)
-    assert len(used) == 1 and loaded["w3"].unique().tolist() == [7.0]
+def test_tiles_of_one_shape_share_their_kernel_and_their_task(tmp_path, monkeypatch):
+    made, make = [], Kernel.__init__
+    monkeypatch.setattr(Kernel, "__init__", lambda *given: made.append(given[1]) or make(*given))
+    monkeypatch.setattr(Worker, "_bind", lambda *given, bind=Worker._bind: made.append(None) or bind(*given))
+    assert not rt.load({"w": sparse(tmp_path, 1 << 13, 1 << 13).half()}, threads=1)["w"].any()
+    assert len([tile for tile in made if tile]) == 1 and len(made) <= 16  # of 128 tiles
 
 
 @pytest.mark.parametrize("cores", [1, 2, 16, 64])
@@ -181,7 +182,7 @@ def test_the_default_budget_fits_the_memory(tmp_path, monkeypatch):
 
 def test_planning_makes_no_tiles(tmp_path, monkeypatch):
     weight = sparse(tmp_path, 1 << 20, 1 << 18)
-    monkeypatch.delattr("regiontensor.planning.tasks.tiles")
+    monkeypatch.delattr("regiontensor.planning.tasks.cut")
     monkeypatch.delattr("regiontensor.planning.windows._job")
     for destination in Fresh(), FileRange(None, 0):
         assert Plan([("w", value_of(weight.T.float()), destination)]).bytes_needed == weight.nbytes
@@ -283,8 +284,8 @@ def test_no_hang(stored, tmp_path, program):
 
 
 def test_nodes_reuse_the_buffers_of_earlier_ones(stored, monkeypatch):
-    made, make = [], Buffer.__init__
-    monkeypatch.setattr(Buffer, "__init__", lambda *given: made.append(given[1]) or make(*given))
+    made, make = [], buffers._new_bytes
+    monkeypatch.setattr(buffers, "_new_bytes", lambda *given: made.extend(given[1:2]) or make(*given))
     weights = torch.cat([stored[f"w{index}"] for index in range(12)])
     converted = {str(index): weights * 2 + weights[index].sum() for index in range(30)}
     assert rt.load(converted, threads=8)["3"][-1, -1] == 22

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import regiontensor as rt
-from regiontensor.planning.buffers import Temporaries
-from regiontensor.runtime.storing import store
+from regiontensor.runtime.buffers import Buffers
+from regiontensor.runtime.storing import store_transposed
 from regiontensor.testing import assert_matches_eager, first_difference, random_tensor
 
 FP8 = torch.float8_e4m3fn
@@ -74,10 +74,10 @@ def tensors():
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int32, torch.int64])
 def test_transposing_any_remainder(dtype):
     """Vector code has a path for each number of rows and columns that is left over."""
-    numbers, temporaries = random_tensor((100 * 140,), dtype, np.random.default_rng(0)), Temporaries()
+    numbers, buffers = random_tensor((100 * 140,), dtype, np.random.default_rng(0)), Buffers()
     for rows, columns in product(range(16, 100), range(64, 140)):
         matrix, out = numbers[: rows * columns].view(rows, columns).T, torch.empty(columns, rows, dtype=dtype)
-        store(matrix, out, temporaries)
+        store_transposed(out, matrix, buffers)
         assert np.array_equal(out.numpy(), matrix.numpy()), (rows, columns)
 
 

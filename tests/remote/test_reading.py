@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from moto.server import ThreadedMotoServer
+from msgspec.structs import astuple
 from safetensors.torch import save_file
 from stored import assert_holds, assert_refused, assert_same, numbered, write_shards
 from web_server import LARGE, SHARDS
@@ -89,7 +90,7 @@ def test_a_file_that_is_replaced_after_opening(publish, tmp_path, replacement):
 
 def test_files_can_be_pickled(publish, tmp_path):
     save_file({"bytes": numbered(3, dtype=torch.uint8)}, tmp_path / "model.safetensors")
-    file, position = pickle.loads(pickle.dumps(read_checkpoint(publish())["bytes"].origin))
+    file, position = astuple(pickle.loads(pickle.dumps(read_checkpoint(publish())["bytes"].origin)))
     assert file.read_bytes(position, 3) == b"\0\1\2"
 
 
@@ -104,7 +105,7 @@ def test_a_rank_downloads_only_its_shard(server, tmp_path):
 
 def test_near_ranges_share_a_request(server, tmp_path):
     save_file(LARGE, tmp_path / "model.safetensors")
-    file, position = read_checkpoint(server.url)["weight"].origin
+    file, position = astuple(read_checkpoint(server.url)["weight"].origin)
     rows, found = np.array([2000, 1, 0, 2001, 3]), np.zeros((5, 2), np.float32)
     server.requests.clear()
     with file.open() as reader:
@@ -147,7 +148,7 @@ def test_ctrl_c_ends_the_request_that_would_fill_the_buffer(request, server, tmp
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     save_file(SHARDS[1], tmp_path / "model.safetensors")
-    file, position = read_checkpoint(f"{server.url}/model.safetensors")["layer.1"].origin
+    file, position = astuple(read_checkpoint(f"{server.url}/model.safetensors")["layer.1"].origin)
     interrupted = threading.Event()
 
     def interrupt():

@@ -9,6 +9,7 @@ import aiohttp
 import fsspec
 import pytest
 import torch
+from msgspec.structs import astuple
 from safetensors.torch import save_file
 from stored import assert_holds, assert_same, numbered, write_shards
 from web_server import LARGE, SHARDS
@@ -72,7 +73,7 @@ def test_the_hub_is_asked_once_a_file_and_its_token_goes_nowhere_else(hub, serve
 @pytest.mark.parametrize("status", [400, 401, 403, 404, 410])
 def test_an_address_that_expires_is_renewed_once_for_all_threads(hub, server, mirror, tmp_path, status):
     save_file(LARGE, tmp_path / "model.safetensors")
-    file, position = read_checkpoint(hub)["weight"].origin
+    file, position = astuple(read_checkpoint(hub)["weight"].origin)
     server.requests.clear()
     server.signature = mirror.signature = "?Signature=new"
     mirror.expired_status, mirror.file_headers = status, lambda _: {"ETag": '"of another mirror"'}

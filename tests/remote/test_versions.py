@@ -5,6 +5,7 @@ import threading
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import astuple
 from safetensors.torch import save_file
 from stored import assert_refused, assert_same, numbered, write_shards
 from web_server import SHARDS
@@ -69,7 +70,7 @@ def test_a_file_with_no_version_keeps_the_values_that_it_was_opened_with(server,
     server.file_headers = lambda _: {}
     monkeypatch.setattr("regiontensor.io.stores._VERSION_FIELDS", ())
     url = server.url if place == "http" else f"file://{tmp_path}"
-    checkpoint, (file, position) = rt.open_checkpoint(url), read_checkpoint(url)["layer.0"].origin
+    checkpoint, (file, position) = rt.open_checkpoint(url), astuple(read_checkpoint(url)["layer.0"].origin)
     assert pickle.loads(pickle.dumps(file)).read_bytes(position, 512) == SHARDS[0]["layer.0"].numpy().tobytes()
     save_file({"layer.0": SHARDS[1]["layer.1"]}, tmp_path / "model.safetensors")
     assert_same(rt.load(checkpoint), SHARDS[0])

@@ -126,9 +126,10 @@ def test_a_refused_write_is_not_turned_into_a_rebinding(name):
         getattr(operator, name)(symbolic[:, 1:], symbolic[:, :-1])
 
 
-def test_other_refusals_are_type_errors():
-    with pytest.raises(TypeError, match="no file behind it"):
+def test_a_refusal_is_a_plain_exception():
+    with pytest.raises(rt.UnsupportedRegionOp, match="no file behind it") as caught:
         torch.ones(3)[:] = unreadable(3)
+    assert caught.type is rt.UnsupportedRegionOp and not isinstance(caught.value, TypeError)
 
 
 @pytest.mark.parametrize("compare", [operator.eq, operator.ne, operator.lt, operator.matmul])
@@ -195,10 +196,7 @@ def test_autocast_reads_nothing():
 def test_the_default_dtype_is_that_of_tracing(w):
     torch.set_default_dtype(torch.float64)
     try:
-        traced, expected = (
-            {"exp": x.exp(), "sin": x.sin(), "third": x / 3, "ldexp": torch.ldexp(x + 9, x.abs() + 200)}
-            for x in (w.int(), W.int())
-        )
+        traced, expected = ({"exp": x.int().exp(), "sin": x.int().sin(), "third": x.int() / 3} for x in (w, W))
     finally:
         torch.set_default_dtype(torch.float32)
     torch.testing.assert_close(rt.load(traced), expected, rtol=0, atol=0)

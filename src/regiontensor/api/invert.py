@@ -19,11 +19,11 @@ from regiontensor.regions.blocks import Block, Contents, run, then
 from regiontensor.regions.deferred import Result, all_blocks
 from regiontensor.regions.expressions import flatten
 from regiontensor.regions.layout import Layout, Shape, footprint, row_major
-from regiontensor.regions.operations import Operation, bitcast, cast
+from regiontensor.regions.operations import Kind, Operation, bitcast, cast
 from regiontensor.regions.retype import spread_out
 from regiontensor.regions.rows import without_tables
-from regiontensor.regions.sources import Source
-from regiontensor.regions.values import Value, is_named
+from regiontensor.regions.sources import InMemory, Source, Unbound
+from regiontensor.regions.values import Value
 from regiontensor.trace.tensor import RegionTensor, current, new
 from regiontensor.trace.wrapping import captured, value_of
 
@@ -118,7 +118,7 @@ def _check_symbolic(tensors: Mapping[str, torch.Tensor]) -> None:
     for name, tensor in tensors.items():
         if isinstance(tensor, RegionTensor):
             sources = {source for block in all_blocks(current(tensor).blocks) for source in block.sources}
-            is_real = any(isinstance(each.origin, torch.Tensor) and not _is_constant(each.origin) for each in sources)
+            is_real = any(isinstance(each.origin, InMemory) and not _is_constant(each.origin.flat) for each in sources)
         else:
             is_real = tensor.numel() > 0
         if is_real:
@@ -136,7 +136,7 @@ def _is_constant(flat: torch.Tensor) -> bool:
 
 def _one_for_each_name(source: Source, by_name: dict[str, Source]) -> Source:
     first = by_name.setdefault(source.name, source)
-    leaves = first.origin is None and source.origin is None
+    leaves = first.origin == source.origin == Unbound()
     if first is not source and not (leaves and (first.shape, first.dtype) == (source.shape, source.dtype)):
         raise UnsupportedRegionOp(
             f"Cannot invert: the conversion reads two tensors called {source.name!r}, from checkpoints that were "
@@ -147,7 +147,7 @@ def _one_for_each_name(source: Source, by_name: dict[str, Source]) -> Source:
 
 def _route(name: str, block: Block) -> _Route | None:
     """None for padding: a block that owes nothing to the checkpoint."""
-    named = [source for behind in all_blocks([block]) for source in behind.sources if is_named(source)]
+    named = [source for behind in all_blocks([block]) for source in behind.sources if source.origin.named]
     if not named:
         return None
 
@@ -163,15 +163,15 @@ def _route(name: str, block: Block) -> _Route | None:
     dtype, exact = named[0].dtype, True
     undo: list[Operation] = []
     for operation, _ in flatten(block.expression, len(block.sources)):
-        if operation.name == "to":
+        if operation.kind is Kind.CAST:
             exact &= _holds(operation.dtype, dtype)
-            if not undo or undo[0].name != "to":  # casts in a row are undone by one, which rounds once
+            if not undo or undo[0].kind is not Kind.CAST:  # casts in a row are undone by one, which rounds once
                 undo.insert(0, cast(dtype))
-        elif operation.name == "view":
+        elif operation.kind is Kind.BITCAST:
             undo[:0] = [cast(operation.dtype), bitcast(dtype)]
-        elif operation.name in ("part", "pack"):
+        elif operation.kind is Kind.RESIZE:
             raise refusal(f"view({operation.dtype}), which changes the size of elements")
-        elif operation.name == "constant":
+        elif operation.kind is Kind.CONSTANT:
             continue  # the operation that takes it is the one to name
         else:
             raise refusal(repr(operation))

@@ -14,10 +14,7 @@ from regiontensor.formats.headers import Checkpoint
 from regiontensor.formats.names import DEFAULT_NAME, SINGLE_FILE_STEMS, BaseName, is_index, is_saved_as, parse_name
 from regiontensor.formats.replacing import Destination, ExtraFiles
 from regiontensor.io.file import File
-from regiontensor.io.rows import RowFile
 from regiontensor.regions.deferred import all_blocks
-from regiontensor.regions.rows import Rows
-from regiontensor.regions.sources import Chunks, Extent
 from regiontensor.regions.values import Value
 
 _DTYPE_VARIANTS = ("fp8", "fp16", "bf16", "fp32")
@@ -110,14 +107,9 @@ def _origins(values: Iterable[Value]) -> tuple[Counter[File], Counter[torch.dtyp
     dtypes: Counter[torch.dtype] = Counter()
     blocks = all_blocks([block for value in values for block in value.contents.blocks])
     sources = dict.fromkeys([source for block in blocks for source in block.sources])
-    places = [(each.origin.file, each.shape, each.dtype) for each in sources if type(each.origin) is Extent]
-    for source in sources if len(places) < len(sources) else ():
-        if isinstance(origin := source.origin, Rows):
-            places.append((origin.extent.file, origin.source.shape, source.dtype))
-        elif isinstance(origin, Chunks):
-            places += [(chunk.extent.file, chunk.shape, source.dtype) for chunk in origin.chunks]
-    for (file, shape, dtype), count in Counter(places).items():
-        sizes[file.file if isinstance(file, RowFile) else file] += count * math.prod(shape)
+    places = [(place, source.dtype) for source in sources for place in source.origin.files(source.shape)]
+    for ((file, shape), dtype), count in Counter(places).items():
+        sizes[file] += count * math.prod(shape)
         dtypes[dtype] += count * math.prod(shape)
     names = {file: parse_name(file.base_name) for file in sizes}
     models = {file: sizes[file] for file, name in names.items() if not name or name.base.stem not in SINGLE_FILE_STEMS}

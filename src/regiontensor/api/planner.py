@@ -150,12 +150,12 @@ class RemapLoadPlanner(LoadPlanner):
         self._filling.assign(read_item.dest_index.fqn, torch.load(value, weights_only=True))
 
     def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
-        assert self._delivery is not None
-        return self._delivery.resolve(read_item)
+        assert self._delivery is not None and read_item.dest_index.index is not None
+        return self._delivery.resolve(read_item.dest_index.index)
 
     def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
-        assert self._delivery is not None
-        self._delivery.commit(read_item, tensor)
+        assert self._delivery is not None and read_item.dest_index.index is not None
+        self._delivery.commit(read_item.dest_index.index, tensor)
 
 
 class _Entries(dict[str, Any]):

@@ -15,7 +15,7 @@ from regiontensor.cli.quantisation import sections
 from regiontensor.errors import CheckpointError
 from regiontensor.regions.blocks import then
 from regiontensor.regions.layout import row_major
-from regiontensor.regions.operations import Operation
+from regiontensor.regions.operations import Kind, Operation
 from regiontensor.regions.values import dense
 from regiontensor.trace.tensor import new
 from regiontensor.trace.wrapping import value_of
@@ -60,7 +60,7 @@ def naming_overflow(uncast: Mapping[str, torch.Tensor]) -> Iterator[None]:
 
 @cache
 def _check(old: torch.dtype, new: torch.dtype) -> Operation:
-    return Operation("check", partial(_check_range, new, torch.finfo(new).max), old)
+    return Operation("check", partial(_check_range, new, torch.finfo(new).max), old, Kind.CHECK)
 
 
 def _check_range(dtype: torch.dtype, limit: float, tile: torch.Tensor) -> torch.Tensor:

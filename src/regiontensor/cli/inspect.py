@@ -8,7 +8,7 @@ import torch
 from regiontensor.cli.listings import dtype_name, listing, printable, shortened, source_remarks, total
 from regiontensor.formats.checkpoint import read_checkpoint
 from regiontensor.formats.writing import DEFAULT_METADATA
-from regiontensor.regions.sources import Chunks, Extent, Source, Unreadable
+from regiontensor.regions.sources import Source, Unreadable
 from regiontensor.units import counted
 
 
@@ -52,6 +52,4 @@ def run(options: Namespace) -> int:
 
 
 def _files(source: Source) -> list[str]:
-    if isinstance(source.origin, Chunks):
-        return sorted({chunk.extent.file.base_name for chunk in source.origin.chunks})
-    return [source.origin.file.base_name] if isinstance(source.origin, Extent) else []
+    return sorted({file.base_name for file, _ in source.origin.files(source.shape)})

@@ -1,78 +1,37 @@
-"""A storage reader delivers boxes of its chunks, without steps. This cuts blocks into parts that need small boxes."""
+"""A storage reader delivers boxes of its chunks, without steps. This finds the boxes that blocks read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple
 
-import torch
-
-from regiontensor.algebra.nest import CACHE_SIZE, Nest, coalesce, combine, count, restrict, shift, span
+from regiontensor.algebra.nest import CACHE_SIZE, Nest, coalesce, span
 from regiontensor.algebra.split import unravel, without_limit
-from regiontensor.regions.layout import Shape, row_major
+from regiontensor.regions.layout import Shape
 
 Box = tuple[range, ...]
-
-
-class Wanted(NamedTuple):
-    """A column of a nest, that holds row-major addresses of a chunk."""
-
-    column: int
-    shape: Shape
-    itemsize: int
-
-
-class Cut(NamedTuple):
-    """Some points of a nest. After its own columns come the coordinates of each wanted one, which lie in `boxes`."""
-
-    nest: Nest
-    boxes: tuple[Box, ...]
 
 
 def volume(box: Box) -> int:
     return prod(map(len, box))
 
 
-def hull(first: Box, second: Box) -> Box:
-    return tuple([range(min(a.start, b.start), max(a.stop, b.stop)) for a, b in zip(first, second)])
-
-
 @lru_cache(CACHE_SIZE)
-def in_coordinates(nest: Nest, wanted: tuple[Wanted, ...]) -> list[Cut]:
-    pieces = [nest]
-    for column, shape, _ in wanted:
-        pieces = [part for piece in pieces for part in without_limit(unravel, piece, column, shape)]
-    return [_cut(coalesce(piece), wanted) for piece in pieces]
+def boxes_of(nest: Nest, column: int, shape: Shape) -> list[tuple[Box, Shape | None]]:
+    """Boxes that hold the row-major addresses in `column`.
+
+    If the points that read one take each of its elements once, it comes with the strides that they write them at.
+    """
+    found = []
+    for piece in map(coalesce, without_limit(unravel, nest, column, shape)):
+        box = tuple([span(piece, own) for own in range(len(nest.starts), len(piece.starts))])
+        found.append((box, _strides(piece, box)))
+    return found
 
 
-def within(cut: Cut, wanted: tuple[Wanted, ...], limit: int) -> Iterator[Cut]:
-    """Halve `cut` until the boxes of each part take `limit` bytes at most."""
-    sizes = [volume(box) * itemsize for box, (_, _, itemsize) in zip(cut.boxes, wanted)]
-    if not sizes or sum(sizes) <= limit or count(cut.nest) == 1:
-        yield cut
-        return
-    column, loops = wanted[sizes.index(max(sizes))].column, cut.nest.loops
-    axis = max(range(len(loops)), key=lambda axis: abs(loops[axis].steps[column]))
-    length = loops[axis].length
-    for first, stop in (0, length // 2), (length // 2, length):
-        yield from within(_cut(restrict(cut.nest, axis, first, stop), wanted), wanted, limit)
-
-
-def _cut(nest: Nest, wanted: tuple[Wanted, ...]) -> Cut:
-    columns = iter(range(_own_columns(nest, wanted), len(nest.starts)))
-    return Cut(nest, tuple([tuple([span(nest, next(columns)) for _ in shape]) for _, shape, _ in wanted]))
-
-
-def _own_columns(nest: Nest, wanted: Sequence[Wanted]) -> int:
-    return len(nest.starts) - sum([len(shape) for _, shape, _ in wanted])
-
-
-@lru_cache(CACHE_SIZE)
-def plain_strides(cut: Cut) -> Shape | None:
-    """The strides that make column 0 a view of the cut's one box, if each loop walks along one side of that."""
-    (box,) = cut.boxes
+def _strides(nest: Nest, box: Box) -> Shape | None:
+    """Its last columns are coordinates. Each loop must walk along one side of the box."""
     strides = [1] * len(box)
-    for length, steps in cut.nest.loops:
+    for length, steps in nest.loops:
         direction = steps[len(steps) - len(box) :]
         if sorted(direction) != [0] * (len(box) - 1) + [1] or len(box[direction.index(1)]) != length:
             return None
@@ -80,18 +39,25 @@ def plain_strides(cut: Cut) -> Shape | None:
     return tuple(strides)
 
 
-@lru_cache(CACHE_SIZE)
-def addressing(nest: Nest, wanted: tuple[Wanted, ...], boxes: tuple[Box, ...]) -> Nest:
-    """The own columns of a cut's `nest`, with each wanted one as a row-major address in its one of `boxes`."""
-    width, first = len(nest.starts), _own_columns(nest, wanted)
-    weights = [[int(row == column) for column in range(width)] for row in range(first)]
-    origins = []
-    for (column, _, _), box in zip(wanted, boxes):
-        strides = row_major(tuple(map(len, box)), torch.uint8).strides
-        weights[column] = [0] * first + [*strides] + [0] * (width - first - len(box))
-        origins.append((column, sum([side.start * stride for side, stride in zip(box, strides)])))
-        first += len(box)
-    nest = combine(nest, weights)
-    for column, origin in origins:
-        nest = shift(nest, column, -origin)
-    return coalesce(nest)
+def covering(boxes: list[Box], limit: int, gap: float) -> Iterator[Box]:
+    """Disjoint boxes of up to `limit` elements that hold all of `boxes`, and leave out any slice of over `gap`."""
+    hull = tuple([range(min(side.start for side in sides), max(side.stop for side in sides)) for sides in zip(*boxes)])
+    for axis, whole in enumerate(hull):
+        groups: list[list[Box]] = []
+        end = 0
+        for box in sorted(boxes, key=lambda box: box[axis].start):
+            if not groups or (box[axis].start - end) * volume(hull) // len(whole) > gap:
+                groups.append([])
+            groups[-1].append(box)
+            end = max(end, box[axis].stop)
+        if len(groups) > 1:
+            yield from (box for group in groups for box in covering(group, limit, gap))
+            return
+    if volume(hull) <= max(limit, 1):
+        yield hull
+        return
+    axis = next(axis for axis, side in enumerate(hull) if len(side) > 1)
+    for half in hull[axis][: len(hull[axis]) // 2], hull[axis][len(hull[axis]) // 2 :]:
+        sides = [range(max(box[axis].start, half.start), min(box[axis].stop, half.stop)) for box in boxes]
+        inside = [(*box[:axis], side, *box[axis + 1 :]) for box, side in zip(boxes, sides) if side]
+        yield from covering(inside, limit, gap)

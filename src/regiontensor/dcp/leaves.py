@@ -1,42 +1,37 @@
 """Finding the leaves that users made by hand, in a checkpoint or in the metadata of a storage reader."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 
 from regiontensor.errors import CheckpointError
 from regiontensor.filling.keys import suggestion
 from regiontensor.formats.checkpoint import read_checkpoint
 from regiontensor.formats.chunks import join_chunks
-from regiontensor.io.file import File
-from regiontensor.regions.blocks import Block
 from regiontensor.regions.deferred import all_blocks
-from regiontensor.regions.layout import row_major
-from regiontensor.regions.rows import Rows
-from regiontensor.regions.sources import Chunk, Chunks, Extent, Source, Unreadable
+from regiontensor.regions.layout import Shape, row_major
+from regiontensor.regions.sources import Chunk, Chunks, Extent, Origin, Source, Unbound, Unreadable
 from regiontensor.trace.tensor import RegionTensor, current
 
 _IN_MEMORY = "tensors in memory"
 
 
-class ReaderChunk(File):
-    """A chunk that a storage reader holds. Reads of it can be planned, but only the reader can deliver them."""
+class ReaderChunk(Origin, frozen=True, eq=False):
+    """A chunk that only a storage reader can deliver. A plan reads the boxes of it that are `staged`."""
 
-    gap = 0
+    index: MetadataIndex
+    shape: Shape
+    dtype: torch.dtype
+    staged: list[Chunk]
 
-    def __init__(self, name: str, index: int, chunk: ChunkStorageMetadata, dtype: torch.dtype) -> None:
-        self.name, self.shape, self.dtype = name, tuple(chunk.sizes), dtype
-        self.size = torch.Size(chunk.sizes).numel() * dtype.itemsize
-        self.index = MetadataIndex(name, chunk.offsets, index)
-
-    def open(self) -> NoReturn:
-        raise AssertionError(f"{self.name!r} was not requested from its reader. This is a fault in regiontensor.")
+    def chunks(self) -> list[Chunk] | None:
+        return self.staged or None
 
 
 class Leaves(Mapping[str, Source]):
@@ -116,24 +111,16 @@ def _read_instead(converted: Collection[torch.Tensor], files: Iterable[str]) -> 
         if not isinstance(tensor, RegionTensor):
             other = other or _IN_MEMORY
             continue
-        for source in sources_of(current(tensor).blocks):
+        for source in (source for block in all_blocks(current(tensor).blocks) for source in block.sources):
             name = _file_name(source)
-            if source.origin is None or (name and resolve(name) in own):
+            if type(source.origin) is Unbound or (name and resolve(name) in own):
                 return None
             other = name or other or _IN_MEMORY
     return other
 
 
-def sources_of(blocks: Sequence[Block]) -> list[Source]:
-    return [source for block in all_blocks(blocks) for source in block.sources]
-
-
 def _file_name(source: Source) -> str | None:
-    place: object = source.origin
-    if isinstance(place, Chunks) and place.chunks:
-        place = place.chunks[0]
-    extent = place.extent if isinstance(place, Chunk | Rows) else place
-    return extent.file.name if isinstance(extent, Extent) else None
+    return next((file.name for file, _ in source.origin.files(source.shape)), None)
 
 
 def _from_metadata(name: str, entry: object) -> Source:
@@ -146,8 +133,8 @@ def _from_metadata(name: str, entry: object) -> Source:
             "Remove the stale ones, or use RemapStorageReader, which follows the index."
         )
     for index, chunk in enumerate(entry.chunks):
-        file = ReaderChunk(name, index, chunk, dtype)
-        chunks.append(Chunk(tuple(chunk.offsets), file.shape, row_major(file.shape, dtype).strides, Extent(file, 0)))
+        origin = ReaderChunk(MetadataIndex(name, chunk.offsets, index), tuple(chunk.sizes), dtype, [])
+        chunks.append(Chunk(tuple(chunk.offsets), origin.shape, row_major(origin.shape, dtype).strides, origin))
     return join_chunks("the reader's checkpoint", name, shape, dtype, chunks)
 
 

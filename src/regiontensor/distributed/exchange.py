@@ -12,10 +12,11 @@ import torch.distributed as dist
 from regiontensor.compat import without_collection, without_overrides
 from regiontensor.distributed import fingerprints
 from regiontensor.distributed.collective import TAG, communicating, from_all, is_on_cpu, together
-from regiontensor.planning.destinations import Fresh, Memory
+from regiontensor.planning.destinations import Fresh, Memory, bounds_of
 from regiontensor.planning.locate import Absent
 from regiontensor.regions.layout import layout_of, reach
 from regiontensor.regions.values import Value
+from regiontensor.runtime.buffers import bind
 from regiontensor.runtime.plan import Plan, Progress, default_budget
 
 _Output = tuple[str, Value, torch.Tensor]
@@ -83,7 +84,7 @@ class SharedPlan:
 def _allocated(value: Value, destination: torch.Tensor | Fresh) -> torch.Tensor:
     if isinstance(destination, Fresh):
         destination = torch.empty(value.shape, dtype=value.dtype, device=destination.device)
-    Memory(layout_of(destination), destination.device, destination).prepare()
+    bind([Memory(bounds_of(layout_of(destination)), destination.device, destination)])
     return destination.detach()
 
 

@@ -16,8 +16,8 @@ from regiontensor.regions.blocks import Block
 from regiontensor.regions.deferred import Call, Result, calls_of, in_dependency_order
 from regiontensor.regions.expressions import Expression, flatten
 from regiontensor.regions.rows import Rows
-from regiontensor.regions.sources import Source
-from regiontensor.regions.values import Value, is_named
+from regiontensor.regions.sources import InMemory, Source, Unbound
+from regiontensor.regions.values import Value
 
 SIZE = 16
 _CHECKED_AT_ONCE = 1 << 22
@@ -36,7 +36,7 @@ class Fingerprints:
         for nest, sources, expression in value.blocks:
             if expression not in self._expressions:
                 self._expressions[expression] = _digest(flatten(expression, len(sources)))
-            if self._expressions[expression] is None or not all(map(is_named, sources)):
+            if self._expressions[expression] is None or not all(source.origin.named for source in sources):
                 return None
             reads = [(source.name, source.dtype, self._origin(source)) for source in sources]
             blocks.append((nest, reads, self._expressions[expression]))
@@ -44,7 +44,7 @@ class Fingerprints:
 
     def _origin(self, source: Source) -> object:
         """Each rank may find its leaves in a checkpoint of its own."""
-        return source.origin or self._leaves.get(source.name, source).origin
+        return (self._leaves.get(source.name, source) if type(source.origin) is Unbound else source).origin
 
 
 def checksums(values: Mapping[str, Value]) -> dict[str, bytes | None]:
@@ -61,8 +61,9 @@ def checksums(values: Mapping[str, Value]) -> dict[str, bytes | None]:
 
     @cache
     def of_source(source: Source) -> object:
-        if isinstance(origin := source.origin, torch.Tensor):
-            return [zlib.crc32(part.cpu().view(torch.uint8).numpy().data) for part in origin.split(_CHECKED_AT_ONCE)]
+        if isinstance(origin := source.origin, InMemory):
+            parts = origin.flat.split(_CHECKED_AT_ONCE)
+            return [zlib.crc32(part.cpu().view(torch.uint8).numpy().data) for part in parts]
         if isinstance(origin, Result):
             return calls[origin.call], origin.index
         return (source.name, zlib.crc32(origin.starts.tobytes())) if isinstance(origin, Rows) else source.name

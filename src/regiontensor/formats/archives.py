@@ -55,10 +55,10 @@ def read_zip(file: File, reader: Reader, start: int, length: int) -> Archive:
     records = {name: _record(file, start, length, members[name], header) for name, header in zip(members, headers)}
 
     def contents(name: str) -> bytes | bytearray:
-        (holder, position), size = records[name]
+        extent, size = records[name]
         if size > PICKLE_LIMIT:
             raise CheckpointError(f"{file.name} has a {name} of over 1 GB, the limit. Save its tensors on their own.")
-        data = holder.read_bytes(position, size)
+        data = extent.file.read_bytes(extent.position, size)
         if members[name].CRC not in (0, zlib.crc32(data)):  # torch.save can be told to write no checksums.
             raise damaged(file, f"its {name} fails its checksum")
         return data

@@ -171,7 +171,7 @@ def _are_equal(sources: Collection[Source]) -> bool:
         return False
     size = math.prod(first.shape) * first.dtype.itemsize
     for start in range(0, size, _COMPARED_AT_ONCE):
-        pieces = (file.read_bytes(at + start, min(_COMPARED_AT_ONCE, size - start)) for file, at in extents)
+        pieces = (at.file.read_bytes(at.position + start, min(_COMPARED_AT_ONCE, size - start)) for at in extents)
         expected = next(pieces)
         if any(piece != expected for piece in pieces):
             return False

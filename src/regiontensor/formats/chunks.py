@@ -22,7 +22,7 @@ def join_chunks(place: str, name: str, shape: Shape, dtype: torch.dtype, chunks:
             unique.setdefault((chunk.offsets, chunk.shape), chunk)
     whole = unique.get(((0,) * len(shape), shape))
     if whole and len(unique) == 1 and is_row_major(shape, whole.strides):
-        return Source(name, shape, dtype, whole.extent)
+        return Source(name, shape, dtype, whole.origin)
     if problem := _coverage_problem(shape, list(unique)):
         raise CheckpointError(
             f"In {place}, the chunks of {name!r} {problem}. Check that it holds the files of every rank, of one save."

@@ -23,7 +23,7 @@ from regiontensor.formats.torch_save import view_of
 from regiontensor.io.directory import Directory
 from regiontensor.io.file import File
 from regiontensor.regions.layout import Shape, row_major
-from regiontensor.regions.sources import Chunk, Extent, Source, Unreadable
+from regiontensor.regions.sources import Chunk, Extent, Source, Unbound, Unreadable
 
 _PREFIX_LENGTH = 1024
 """Enough for all that `torch.save` writes before the data of one tensor."""
@@ -51,7 +51,7 @@ def read_distributed(directory: Directory, listings: list[File]) -> Checkpoint:
     sources.files = [*[listing.base_name for listing in listings], *paths]
     files = dict(zip(paths, directory.map(lambda path: directory.listed_file(path, listings[0]), paths)))
     finder = _ChunkFinder()
-    chunks: dict[str, list[Chunk]] = {name: [] for name, source in sources.items() if source.origin is None}
+    chunks: dict[str, list[Chunk]] = {name: [] for name, source in sources.items() if source.origin == Unbound()}
     for listed, chunk in zip(stored, directory.map(lambda chunk: finder.find(files[chunk.path], chunk), stored)):
         chunks.get(listed.name, []).append(chunk)
     for name, found in chunks.items():
@@ -60,7 +60,7 @@ def read_distributed(directory: Directory, listings: list[File]) -> Checkpoint:
 
 
 def _read_metadata(listing: File, sources: Checkpoint) -> list[_Stored]:
-    """Adds its tensors to `sources`, with no origin unless they are unreadable."""
+    """Adds its tensors to `sources`, unbound unless they are unreadable."""
     if listing.size > PICKLE_LIMIT:
         raise CheckpointError(f"{listing.name} takes over 1 GB, the limit. Save the checkpoint in parts.")
     stored = []
@@ -88,7 +88,7 @@ def _read_metadata(listing: File, sources: Checkpoint) -> list[_Stored]:
                         f"{name!r} in {listing.name} is encoded by {', '.join(place['transform_descriptors'])}, so it "
                         "cannot be read by range. Load it with torch.distributed.checkpoint, and save it plain."
                     )
-                elif place and 0 not in shape and source.origin is None:
+                elif place and 0 not in shape and source.origin == Unbound():
                     position, length = checked_naturals((place["offset"], place["length"]))
                     path = str(place["relative_path"])
                     stored.append(_Stored(name, source.dtype, offsets, shape, path, position, length))
@@ -104,7 +104,7 @@ def _describe(listing: File, name: object, entry: dict[str, Any]) -> Source:
     if dtype is None:
         reason = f"{name!r} in {listing.name} has dtype {named_dtype.name}, which this torch lacks. Upgrade torch."
         return Source(name, shape, torch.uint8, Unreadable(reason))
-    return Source(name, shape, dtype, None)
+    return Source(name, shape, dtype)
 
 
 class _ChunkFinder:
@@ -131,7 +131,8 @@ class _ChunkFinder:
         view = view_of(archive, archive.root)
         if isinstance(view, str):
             raise CheckpointError(f"{chunk.name!r} in {file.name} {view}")
-        ((holder, position), _), layout = view
+        (extent, _), layout = view
+        holder, position = extent.file, extent.position
         _check_match(chunk, layout.shape, layout.dtype)
         if layout.conjugate or layout.negative:
             raise CheckpointError(

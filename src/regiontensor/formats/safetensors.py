@@ -9,7 +9,6 @@ from typing import NamedTuple
 import msgspec
 import torch
 
-from regiontensor.algebra.nest import from_fields
 from regiontensor.errors import CheckpointError
 from regiontensor.formats.dtypes import BITS, DTYPES
 from regiontensor.formats.headers import (
@@ -77,7 +76,7 @@ def _sources(file: File, base: int, names: list[str], entries: list[_Entry]) -> 
         shape, dtype, size, problem = _interpret(entry.dtype, entry.shape)
         if stop - start != size and (size is not None or stop < start):
             raise ValueError(f"{name!r} has {stop - start} bytes, which disagrees with {entry.dtype} {entry.shape}")
-        extent = from_fields(Extent, (file, base + start))
+        extent = Extent(file, base + start)
         origin = Unreadable(f"{name!r} in {file.name} {problem}") if problem else extent
         sources[name] = Source(name, shape, dtype, origin)
         end = stop

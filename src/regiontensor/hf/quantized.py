@@ -7,7 +7,6 @@ import torch
 from transformers import PreTrainedConfig
 
 from regiontensor.errors import CheckpointError
-from regiontensor.regions.values import is_named
 from regiontensor.trace.tensor import RegionTensor, current
 
 _METHODS = ("fp8", "mxfp8", "mxfp4")
@@ -57,7 +56,7 @@ def check_scaled(parameters: Mapping[str, torch.Tensor]) -> None:
         # An FP8 embedding stays as it is stored, and scales the rows that it looks up.
         if isinstance(parameter, RegionTensor) and parameter.is_floating_point() and f"{name}_scale" not in parameters:
             for block in current(parameter).contents.blocks:
-                if len(block.sources) == 1 and _is_code((source := block.sources[0]).dtype) and is_named(source):
+                if len(block.sources) == 1 and _is_code((source := block.sources[0]).dtype) and source.origin.named:
                     raise CheckpointError(
                         f"{source.name!r} is stored as {source.dtype}, and transformers finds no scale for it, so "
                         f"{name!r} would be unscaled. Check that config.json has its quantization_config, or "

@@ -17,6 +17,7 @@ from regiontensor.io.version import Version
 _FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 _DIRECT_SIZE = 2**20
 """Uncached reads of this size or more bypass the page cache."""
+_JUDGED_TOGETHER = 2**23
 _LONG_RUN = 2**15
 """From this length on, one system call for each run costs less than mapping its pages."""
 _FEW_RUNS = 16
@@ -67,6 +68,7 @@ class LocalFile(File):
 class LocalReader(Reader):
     def __init__(self, file: LocalFile) -> None:
         self.file = file
+        self._cached = range(0)
 
     def __enter__(self) -> "LocalReader":
         try:
@@ -101,10 +103,13 @@ class LocalReader(Reader):
 
     def read(self, position: int, buffers: Sequence[memoryview]) -> None:
         length = sum(map(len, buffers))
-        if length >= _DIRECT_SIZE and not self.is_cached(position, length):
-            with suppress(OSError), system.bypassing_cache(self.descriptor):
-                if scatter(self._direct_pieces(position, position + length), buffers):
-                    return
+        if length >= _DIRECT_SIZE and position + length not in self._cached:
+            if self.is_cached(position, length):
+                self._cached = range(position, position + _JUDGED_TOGETHER)
+            else:
+                with suppress(OSError), system.bypassing_cache(self.descriptor):
+                    if scatter(self._direct_pieces(position, position + length), buffers):
+                        return
         try:
             self._read_buffered(position, position + length, buffers)
         except OSError as error:

@@ -137,12 +137,6 @@ def back_with_huge_pages(allocations: list[tuple[int, int]]) -> None:
                 _libc("madvise")(page, HUGE_PAGE, _COLLAPSE)
 
 
-@cache
-def reuse_temporaries() -> None:
-    """glibc hands blocks of a megabyte back to the kernel when they are freed, until it has seen a larger one go."""
-    np.empty(8 << 20, np.uint8)
-
-
 def file_clock() -> int:
     """A time in nanoseconds that no write from now on is stamped before. Files go by a clock that lags."""
     if LINUX:

@@ -1,19 +1,35 @@
-"""Grouping blocks into batches, whose jobs are made only as they are about to run."""
+"""Grouping blocks into batches, whose tasks are made only as they are about to run."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import lru_cache, partial
 from itertools import pairwise
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import torch
 
 from regiontensor.algebra.nest import CACHE_SIZE, Nest, count, span
-from regiontensor.io.rows import RowFile
 from regiontensor.planning.destinations import Window
 from regiontensor.planning.interleaving import interleaved
 from regiontensor.planning.programs import program
-from regiontensor.planning.tasks import MOST_SHARED, Piece, Placed, Run, Task, direct_tasks, tiled_tasks
+from regiontensor.planning.tasks import (
+    MOST_SHARED,
+    RUN,
+    Placed,
+    Run,
+    Sink,
+    Task,
+    direct_tasks,
+    is_addressable,
+    tiled_tasks,
+)
 from regiontensor.regions.blocks import Block
+from regiontensor.regions.rows import Rows
 from regiontensor.regions.sources import Extent
+
+_SMALL = 256 << 10
+
+Piece = tuple[Sink, torch.dtype, list[Block]]
 
 
 class Job(NamedTuple):
@@ -25,53 +41,76 @@ class Job(NamedTuple):
 
 
 class Needs(NamedTuple):
-    """The bytes that running some jobs takes."""
+    """The bytes that a thread holds to run some jobs."""
 
     scratch: int = 0
     staging: int = 0
-    hoarded: int = 0
     working: int = 0
-    """Unlike the others, only while a thread computes."""
 
     def including(self, job: Job) -> "Needs":
-        scratch, staging, hoarded, working = self
+        scratch, staging, working = self
         for task in job.tasks:
-            scratch = max(scratch, task.scratch)
-            if task.hoards:
-                hoarded = max(hoarded, task.working)
-            else:
-                working = max(working, task.working)
-        return Needs(scratch, max(staging, job.nbytes) if job.window else staging, hoarded, working)
+            if task.scratch > scratch or task.working > working:
+                scratch, working = max(scratch, task.scratch), max(working, task.working)
+        return Needs(scratch, max(staging, job.nbytes) if job.window else staging, working)
 
 
 class Batch(NamedTuple):
     """Work that `make` spells out when it is called, so that a plan need not hold it."""
 
-    make: Callable[[], Iterable[Job]]
+    make: Callable[[int], Iterable[Task | Job]]
+    """It takes the bytes that a job should have."""
+
+    nbytes: int
     signature: Hashable | None = None
     """Batches with equal signatures read and hold the same amounts, as the layers of a model do."""
 
     def kept(self) -> "Batch":
-        return Batch(list(self.make()).copy, self.signature)
+        made = list(self.make(RUN))
+        return self._replace(make=lambda size: made)
 
 
-def batches(pieces: Iterable[Piece], tile_size: int, job_size: int) -> list[Batch]:
+def jobs(batches: Iterable[Batch], size: int) -> Iterator[Job]:
+    """Neighbouring tasks share a job: it opens their file once, and two threads do not both zero a new page."""
+    tasks: list[Task] = []
+    held = 0
+    for batch in batches:
+        for made in batch.make(size):
+            if isinstance(made, Job):
+                yield made
+                continue
+            each, repeats = size // made.nbytes or 1, made.repeats
+            for first in repeats[::each]:
+                task = made if repeats.stop <= each else made._replace(repeats=repeats[first : first + each])
+                nbytes = task.nbytes * len(task.repeats)
+                if tasks and (held + nbytes > size or (task.transfers and task.transfers[0].file.remote)):
+                    yield Job(tasks, held)
+                    tasks, held = [], 0
+                tasks.append(task)
+                held += nbytes
+    if tasks:
+        yield Job(tasks, held)
+
+
+def batches(pieces: Iterable[Piece], tile_size: int) -> list[Batch]:
     """Batches that write all of `pieces`, whose sources are located."""
     runs: list[Run] = []
     others: list[Placed] = []
-    for memory, dtype, blocks in pieces:
-        itemsize, left = dtype.itemsize, []
+    for sink, dtype, blocks in pieces:
+        itemsize, left, direct = dtype.itemsize, [], is_addressable(sink)
         for block in blocks:
             nest, sources, expression = block
-            if len(sources) == 1 and type(extent := sources[0].origin) is Extent and (length := _run_length(nest)):
-                if expression is None or program(expression, (sources[0].dtype,), dtype).copies:
-                    (start, address), (file, position) = nest.starts, extent
-                    position += address * itemsize
-                    runs.append((id(file), position, length * itemsize, file, memory, start * itemsize, dtype, block))
-                    continue
-            left.append(block)
+            if direct and len(sources) == 1 and type(extent := sources[0].origin) is Extent:
+                if length := _run_length(nest):
+                    if expression is None or program(expression, (sources[0].dtype,), dtype).copies:
+                        (start, address), file = nest.starts, extent.file
+                        position = extent.position + address * itemsize
+                        runs.append((id(file), position, length * itemsize, file, sink, start * itemsize, dtype, block))
+                        continue
+            if sources or expression:  # a block with neither is written by someone else
+                left.append(block)
         if left:
-            others += [(memory, own, block) for own, part in interleaved(left, dtype) for block in part]
+            others += [(sink, own, block) for own, part in interleaved(left, dtype) for block in part]
     runs.sort(key=itemgetter(1))
     runs.sort(key=itemgetter(0))  # two sorts of integers are faster than one of pairs
     # Bytes that several outputs share are read once, through the scratch buffer.
@@ -85,13 +124,18 @@ def batches(pieces: Iterable[Piece], tile_size: int, job_size: int) -> list[Batc
         others += [(runs[index][4], *runs[index][6:]) for index in sorted(shared)]
         runs = [run for index, run in enumerate(runs) if index not in shared]
     # Small blocks have no more tasks than there are blocks, so theirs are made now and serve every run.
-    direct = Batch(partial(_jobs, job_size, direct_tasks, runs))
-    found = [direct.kept() if sum(map(itemgetter(2), runs)) <= tile_size * len(runs) else direct] if runs else []
-    for group, nbytes in _sharing_reads(others, MOST_SHARED * tile_size):
+    batch = Batch(partial(direct_tasks, runs), sum(map(itemgetter(2), runs)))
+    found = [batch.kept() if batch.nbytes <= _SMALL * len(runs) else batch] if runs else []
+    for group, nbytes in _sharing_reads(others, tile_size):
         key = signature(group[0][2]) if len(group) == 1 else None
-        batch = Batch(partial(_jobs, job_size, tiled_tasks, group, tile_size), key and (key, group[0][1]))
-        found.append(batch.kept() if nbytes <= tile_size * len(group) else batch)
+        key = key and (key, group[0][1], is_addressable(group[0][0]))
+        batch = Batch(partial(_tiled, group, tile_size), nbytes, key)
+        found.append(batch.kept() if nbytes <= min(_SMALL, tile_size) * len(group) else batch)
     return found
+
+
+def _tiled(group: list[Placed], tile_size: int, size: int) -> Iterator[Task]:
+    return tiled_tasks(group, tile_size)
 
 
 def signature(block: Block) -> Hashable | None:
@@ -99,15 +143,14 @@ def signature(block: Block) -> Hashable | None:
     nest, sources, expression = block
     reads = []
     for source in sources:
-        file = source.origin.file if type(source.origin) is Extent else None
-        if isinstance(file, RowFile):
+        if type(origin := source.origin) is Rows:
             return None
-        reads.append((source.dtype, sources.index(source), file and file.gap))
+        reads.append((source.dtype, sources.index(source), origin.file.gap if type(origin) is Extent else None))
     return nest.loops, nest.starts[1:], expression, tuple(reads)
 
 
-def _sharing_reads(blocks: list[Placed], size: int) -> Iterator[tuple[list[Placed], int]]:
-    """In the order of their files. Blocks stay together if their largest reads overlap, or until they have `size`."""
+def _sharing_reads(blocks: list[Placed], tile_size: int) -> Iterator[tuple[list[Placed], int]]:
+    """In the order of their files. Blocks stay together if their largest reads overlap, or if they are small."""
     ordered = []
     for placed in blocks:
         nest, sources, _ = placed[2]
@@ -120,13 +163,14 @@ def _sharing_reads(blocks: list[Placed], size: int) -> Iterator[tuple[list[Place
         ordered.append((*largest, points * placed[1].itemsize, placed))
     ordered.sort(key=itemgetter(0, 1))
     group: list[Placed] = []
-    end, held = (0, 0), 0
+    end, held, is_full = (0, 0), 0, False
     for file, position, length, nbytes, placed in ordered:
-        if group and (file, position) >= end and held + nbytes > size:
+        if group and (file, position) >= end and (is_full or nbytes > tile_size):
             yield group, held
             group, held = [], 0
         group.append(placed)
         end, held = max(end, (file, position + length)), held + nbytes
+        is_full = nbytes > tile_size or held >= MOST_SHARED * tile_size
     if group:
         yield group, held
 
@@ -136,20 +180,6 @@ def _extents(nest: Nest) -> tuple[int, list[tuple[int, int]]]:
     """The number of points, and the start and length of the span of each read."""
     spans = [span(nest, column) for column in range(1, len(nest.starts))]
     return count(nest), [(addresses.start, len(addresses)) for addresses in spans]
-
-
-def _jobs(size: int, make: Callable[..., Iterable[Task]], *arguments: Any) -> Iterator[Job]:
-    """Neighbouring tasks share a job: it opens their file once, and two threads do not both zero a new page."""
-    tasks: list[Task] = []
-    nbytes = 0
-    for task in make(*arguments):
-        if tasks and (nbytes + task.nbytes > size or (task.transfers and task.transfers[0].file.remote)):
-            yield Job(tasks, nbytes)
-            tasks, nbytes = [], 0
-        tasks.append(task)
-        nbytes += task.nbytes
-    if tasks:
-        yield Job(tasks, nbytes)
 
 
 def _run_length(nest: Nest) -> int:

@@ -5,10 +5,10 @@ from functools import cache
 
 import torch
 
-from regiontensor.algebra.nest import Loop, Nest, count, span
+from regiontensor.algebra.nest import Loop, Nest, count, is_ordered, span
 from regiontensor.algebra.split import TooFragmented
-from regiontensor.planning.buffers import RAW
 from regiontensor.regions.blocks import Block, Contents, elementwise, then
+from regiontensor.regions.layout import RAW
 from regiontensor.regions.operations import BoundOperator, Operation, Slot, bitcast, cast
 
 _LANES = {1: (2, 4), 2: (2,)}
@@ -33,7 +33,7 @@ def interleaved(blocks: list[Block], dtype: torch.dtype) -> list[tuple[torch.dty
 
 
 def _pitch(block: Block) -> int:
-    return block.nest.loops[-1].steps[0] if block.nest.loops else 1
+    return block.nest.loops[-1].steps[0] if block.nest.loops and is_ordered(block.nest) else 1
 
 
 def _joined(blocks: list[Block], itemsize: int, lanes: int) -> list[Block]:

@@ -1,8 +1,10 @@
-"""From the sources that blocks name to places that can be read: a range of a file, or a tensor."""
+"""From the sources that blocks name to places that can be read: a range of a file, or memory."""
 
 from collections.abc import Mapping
 from math import prod
 from typing import NoReturn
+
+import torch
 
 from regiontensor.algebra.join import compose
 from regiontensor.algebra.nest import coalesce, span, strided
@@ -12,8 +14,7 @@ from regiontensor.io.file import File
 from regiontensor.regions.blocks import Block, Contents
 from regiontensor.regions.deferred import Result
 from regiontensor.regions.layout import row_major
-from regiontensor.regions.rows import Rows
-from regiontensor.regions.sources import Chunks, Extent, Source, Unreadable
+from regiontensor.regions.sources import Extent, InMemory, Source, Unbound
 
 
 class Absent(File):
@@ -30,12 +31,14 @@ class Absent(File):
 
 
 class Locator:
-    """Rewrites blocks until each source's origin is an `Extent`, a tensor or a `Result`."""
+    """Rewrites blocks until no source's origin has chunks."""
 
     def __init__(self, leaves: Mapping[str, Source]) -> None:
         self._leaves = leaves
         self._parts: dict[Source, Source | Contents] = {}
         self.absent: list[Absent] = []
+        self.devices: set[torch.device] = set()
+        """Of the real tensors that are read."""
         self.met_calls = False
 
     def locate(self, blocks: list[Block]) -> list[Block]:
@@ -57,19 +60,17 @@ class Locator:
 
     def _resolve(self, source: Source) -> Source | Contents:
         name, shape, dtype, origin = source.name, source.shape, source.dtype, source.origin
-        if isinstance(origin, Unreadable):
-            raise CheckpointError(origin.reason)
-        if isinstance(origin, Rows):
-            return Source(name, shape, dtype, origin.extent)
-        if isinstance(origin, Chunks):
+        if (chunks := origin.chunks()) is not None:
             strides, blocks = row_major(shape, dtype).strides, []
-            for chunk in origin.chunks:
+            for chunk in chunks:
                 start = sum([offset * stride for offset, stride in zip(chunk.offsets, strides)])
                 nest = coalesce(strided(chunk.shape, (start, strides), (0, chunk.strides)))
-                blocks.append(Block(nest, (Source(name, chunk.shape, dtype, chunk.extent),)))
-            return Contents(blocks, prod(shape), dtype)
-        if origin is not None:
-            self.met_calls |= isinstance(origin, Result)
+                blocks.append(Block(nest, (Source(name, chunk.shape, dtype, chunk.origin),)))
+            return Contents(self.locate(blocks), prod(shape), dtype)
+        if type(origin) is not Unbound:
+            self.met_calls |= type(origin) is Result
+            if type(origin) is InMemory:
+                self.devices.add(origin.flat.device)
             return source
         if (supplied := self._leaves.get(name)) is None:
             self.absent.append(Absent(source))

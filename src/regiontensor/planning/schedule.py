@@ -1,29 +1,27 @@
 """A plan's graph: which batches wait for which deferred calls, and an order that frees their results early."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 
 from regiontensor.algebra.cover import covers
 from regiontensor.algebra.nest import Nest, count, from_fields
 from regiontensor.errors import UnsupportedRegionOp
-from regiontensor.planning.batches import Batch, batches
-from regiontensor.planning.destinations import Destination, FileRange, Fresh, Memory, room_of
+from regiontensor.planning.batches import Batch, Piece, batches
+from regiontensor.planning.destinations import Destination, FileRange, Fresh, Memory, bounds_of
 from regiontensor.planning.locate import Locator
 from regiontensor.planning.overlaps import depths
-from regiontensor.planning.tasks import RUN, TILE, Piece
+from regiontensor.planning.tasks import TILE
 from regiontensor.planning.windows import Staged, by_calls, window_batches
 from regiontensor.regions.blocks import Block, Contents
 from regiontensor.regions.deferred import Call, calls_of, in_dependency_order
-from regiontensor.regions.layout import layout_of, row_major
+from regiontensor.regions.layout import CPU, footprint, layout_of, row_major
 from regiontensor.regions.sources import Source
-from regiontensor.regions.values import Value
+from regiontensor.regions.values import Value, through_flags
 
 Output = tuple[str, Value, Destination]
-_CPU = torch.device("cpu")
-_JOBS_A_CORE = 8
 _SMALLEST_TILE, _MOST_SMALL_TILES = 4096, 100_000
 """Tiny tiles serve tests on tiny tensors. On large ones they would take hours."""
 
@@ -36,15 +34,15 @@ class Node:
     needs: tuple[Call, ...]
     """The calls whose results it reads."""
 
-    after: list["Node"]
+    after: Sequence["Node | Call"]
+    """What else it waits for."""
+
     call: Call | None = None
-    arguments: list[Memory] = field(default_factory=list)
+    arguments: Sequence[Memory] = ()
 
 
 class Schedule:
-    def __init__(
-        self, outputs: list[Output], nbytes: int, leaves: Mapping[str, Source], buffer_size: int, cores: int
-    ) -> None:
+    def __init__(self, outputs: list[Output], nbytes: int, leaves: Mapping[str, Source], buffer_size: int) -> None:
         self.locator = Locator(leaves)
         self.nodes: list[Node] = []
         """Each comes after those that it waits for."""
@@ -56,8 +54,6 @@ class Schedule:
         """Of the outputs."""
         self._largest_window = max(buffer_size // 4, 1)
         self._tile_size = min(TILE, max(buffer_size // 16, 1))
-        self._job_size = min(RUN, self.nbytes // (_JOBS_A_CORE * cores))
-        self._of_call: dict[Call, Node] = {}
         self._scheduled: set[Call] = set()
         self._last_checked: object = None
         given = {n: tensor for n, (_, _, tensor) in enumerate(outputs) if type(tensor) not in (Fresh, FileRange)}
@@ -72,7 +68,7 @@ class Schedule:
             self.memories = {name: self.memories[name] for name, _, _ in outputs if name in self.memories}
         else:
             self._add(outputs, [])
-        moved = self.nbytes + sum([call.nbytes for call in self._of_call])
+        moved = self.nbytes + sum([call.nbytes for call in self._scheduled])
         if self._tile_size < _SMALLEST_TILE and moved > self._tile_size * _MOST_SMALL_TILES:
             raise ValueError(
                 f"buffer_size={buffer_size} would cut {moved:,} bytes into pieces of {self._tile_size}. "
@@ -86,53 +82,59 @@ class Schedule:
         staged: dict[tuple[Call, ...], list[Staged]] = {(): []}
         for name, value, destination in outputs:
             shape, _, _, dtype, _, _ = value.layout
-            if type(destination) is not FileRange:
-                if type(destination) is Fresh:
-                    memory = Memory(row_major(shape, dtype), destination.device)
+            if type(destination) is FileRange:
+                layout, end, target, _, _ = bounds_of(row_major(shape, dtype))
+                size = end // dtype.itemsize
+                contents = Contents(self._checked(name, value.blocks_at(layout.strides), target), size, dtype)
+                if self.locator.met_calls:
+                    for needs, part in by_calls(destination, contents):
+                        staged.setdefault(needs, []).append(part)
                 else:
-                    assert isinstance(destination, torch.Tensor)
-                    memory = Memory(layout_of(destination), destination.device, destination)
-                self.memories[name] = memory
-                layout, _, target, expanded, addressable = memory.room
-                assert layout.shape == shape and layout.dtype is dtype
-                if expanded:
-                    raise ValueError(f"The destination of {name!r} is expanded, so its elements share memory.")
-                if addressable and memory.device == _CPU:
-                    blocks = self._checked(name, value.blocks_at(layout.strides, layout.offset), target)
-                    if not self.locator.met_calls or not calls_of(blocks):
-                        plain.append(from_fields(Piece, (memory, dtype, blocks)))
-                        continue
-                    for block in blocks:
-                        pieces.setdefault(calls_of([block]), []).append(Piece(memory, dtype, [block]))
-                    continue
-            layout, end, target, _, _ = room_of(row_major(shape, dtype))
-            size, place = end // dtype.itemsize, destination if type(destination) is FileRange else memory
-            contents = Contents(self._checked(name, value.blocks_at(layout.strides), target), size, dtype)
-            if self.locator.met_calls:
-                for needs, part in by_calls(place, contents):
-                    staged.setdefault(needs, []).append(part)
+                    staged[()].append(from_fields(Staged, (destination, contents, range(size))))
+                continue
+            if isinstance(destination, Fresh):
+                memory = Memory(bounds_of(row_major(shape, dtype)), destination.device)
             else:
-                staged[()].append(from_fields(Staged, (place, contents, range(size))))
+                assert isinstance(destination, torch.Tensor)
+                memory = Memory(bounds_of(layout_of(destination)), destination.device, destination)
+            self.memories[name] = memory
+            layout, _, target, expanded, ordered = memory.bounds
+            assert layout.shape == shape and layout.dtype is dtype
+            if expanded:
+                raise ValueError(f"The destination of {name!r} is expanded, so its elements share memory.")
+            if not ordered:  # the proof needs ordered addresses
+                self._checked(name, value.blocks, footprint(row_major(shape, dtype)))
+            blocks = value.blocks_at(layout.strides, layout.offset)
+            if layout.conjugate or layout.negative:
+                blocks = through_flags(blocks, layout)
+            blocks = self._checked(name, blocks, target if ordered else None)
+            if self.locator.met_calls and calls_of(blocks):
+                for block in blocks:
+                    pieces.setdefault(calls_of([block]), []).append((memory, dtype, [block]))
+            else:
+                plain.append((memory, dtype, blocks))
         added = []
         for needs in _by_shared_calls(list(pieces | staged)):
+            # A call waits for what else its first user does, or its result would be held meanwhile.
+            supplied = [call for call in needs if call.function is None]
             for call in in_dependency_order(needs, self._scheduled):
-                self._add_call(call)
-            own = batches(pieces.get(needs, []), self._tile_size, self._job_size)
+                if call.function is not None:
+                    self._add_call(call, supplied)
+            own = batches(pieces.get(needs, []), self._tile_size)
             own += window_batches(staged.get(needs, []), self._largest_window, self._tile_size)
-            added.append(Node(own, needs, [*after, *map(self._of_call.__getitem__, needs)]))
+            added.append(Node(own, needs, after))
             self.nodes.append(added[-1])
         return added
 
-    def _add_call(self, call: Call) -> None:
-        name, needs = f"an operand of {call.name} at {call.line}", call.needs
-        memories = [Memory(argument.filled, _CPU) for argument in call.arguments]
-        pieces = [
-            Piece(memory, argument.layout.dtype, self._checked(name, argument.blocks, memory.room.footprint))
+    def _add_call(self, call: Call, after: list[Call]) -> None:
+        name = f"an operand of {call.name} at {call.line}"
+        memories = [Memory(bounds_of(argument.filled), CPU) for argument in call.arguments]
+        pieces: list[Piece] = [
+            (memory, argument.layout.dtype, self._checked(name, argument.blocks, memory.bounds.footprint))
             for memory, argument in zip(memories, call.arguments)
         ]
-        own = batches(pieces, self._tile_size, min(RUN, call.nbytes // _JOBS_A_CORE))
-        self._of_call[call] = node = Node(own, needs, [self._of_call[needed] for needed in needs], call, memories)
-        self.nodes.append(node)
+        needs = calls_of(block for _, _, blocks in pieces for block in blocks)
+        self.nodes.append(Node(batches(pieces, self._tile_size), needs, after, call, memories))
 
     def _checked(self, name: str, blocks: list[Block], target: Nest | None) -> list[Block]:
         """The located blocks, once it is certain that they write each address of `target` exactly once."""

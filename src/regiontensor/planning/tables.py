@@ -7,42 +7,22 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from regiontensor.planning.buffers import RAW, Temporaries, geometry_for
 from regiontensor.regions.expressions import Instruction, evaluate
-from regiontensor.regions.operations import Operation
+from regiontensor.regions.layout import RAW
+from regiontensor.regions.operations import Kind, Operation
 
 INDEX_BYTES = 8
 """Of temporaries, for each element that is looked up."""
 
-_SLOW = ("lookup", "ldexp")
-"""Operations that torch runs an element at a time, as it does all that reads a float of one byte."""
-
-_WORTH_PAIRS = 1 << 17
-
 
 class Table:
-    """`values[low + 256 * high]`, for the bytes `low` and `high`."""
+    """The result for each value of `low + 256 * high`, for the bytes `low` and `high`."""
 
     def __init__(self, values: torch.Tensor) -> None:
-        self.values, self.raw = values, values.view(RAW[values.itemsize])
+        self.dtype, self.raw = values.dtype, values.view(RAW[values.itemsize])
 
-    def __call__(self, temporaries: Temporaries, out: torch.Tensor, *key: torch.Tensor) -> torch.Tensor:
-        """Fill `out`, which has no holes."""
-        low, *high = key
-        values, size, geometry = self.raw, out.numel(), (out.shape, out.stride())
-        even = not (size | int(low.storage_offset()) | int(out.storage_offset())) & 1
-        if not high and size >= _WORTH_PAIRS and even and values.itemsize <= 4 and low.stride() == out.stride():
-            # Torch looks up one element at a time, whatever its width, so two bytes cost no more than one.
-            values, pairs = _pairs(self), low.as_strided((size,), (1,)).view(torch.uint16)
-            index = temporaries.view("low", torch.int32, (size // 2,), (1,)).copy_(pairs)
-        else:
-            sums = temporaries.view("low", torch.int32, *geometry).copy_(low.view(torch.uint8))
-            for byte in high:
-                widened = temporaries.view("high", torch.int32, *geometry_for(byte)).copy_(byte.view(torch.uint8))
-                sums.add_(widened, alpha=256)
-            index = temporaries.view("low", torch.int32, (size,), (1,))
-        torch.index_select(values, 0, index, out=out.as_strided((size,), (1,)).view(values.dtype))
-        return out
+    def __call__(self, index: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
+        return torch.index_select(self.raw, 0, index, out=out)
 
 
 _TABLES: WeakValueDictionary[tuple[torch.dtype, bytes], Table] = WeakValueDictionary()
@@ -50,10 +30,10 @@ _TABLES: WeakValueDictionary[tuple[torch.dtype, bytes], Table] = WeakValueDictio
 
 
 @lru_cache(4)
-def _pairs(table: Table) -> torch.Tensor:
+def for_pairs(table: Table) -> Table:
     """The results of two neighbouring bytes as one element, for each value of the two."""
-    values = table.raw
-    return torch.stack(torch.broadcast_tensors(values, values[:, None]), -1).view(-1).view(RAW[2 * values.itemsize])
+    pairs = torch.stack(torch.broadcast_tensors(table.raw, table.raw[:, None]), -1)
+    return Table(pairs.view(-1).view(RAW[2 * pairs.itemsize]))
 
 
 def tabulated(
@@ -68,7 +48,8 @@ def tabulated(
     for operation, inputs in instructions:
         keys.append(frozenset().union(*[keys[register] for register in inputs]))
         narrow = any(dtypes[register].is_floating_point and dtypes[register].itemsize == 1 for register in inputs)
-        is_slow = operation.name in _SLOW or (narrow and operation.name != "view")
+        # Torch also reads floats of one byte an element at a time.
+        is_slow = operation.kind is Kind.SERIAL or (narrow and operation.kind is not Kind.BITCAST)
         slow.append(is_slow or any(slow[register] for register in inputs))
     replaced = list(instructions)
     needed = {len(keys) - 1}
@@ -77,7 +58,7 @@ def tabulated(
         if register in needed and slow[register] and 0 < len(key) <= key_bytes and eligible.issuperset(key):
             table = _table(_only_needed(instructions[: index + 1], len(reads)), reads, key)
             if table is not None:
-                replaced[index] = Instruction(Operation("table", table, table.values.dtype), tuple(key))
+                replaced[index] = Instruction(Operation("table", table, table.dtype), tuple(key))
         if register in needed:
             needed.update(replaced[index].inputs)
     return _only_needed(replaced, len(reads))

@@ -1,30 +1,29 @@
 """Turning blocks into tasks: what one thread reads, and then computes, in one go."""
 
-import sys
 from bisect import bisect
 from collections.abc import Iterator
-from math import prod
+from enum import Enum, auto
 from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from regiontensor.algebra.compress import expand
-from regiontensor.algebra.nest import count
+from regiontensor.algebra.nest import Nest, count
 from regiontensor.io.file import File, Positions
-from regiontensor.io.rows import RowFile
 from regiontensor.planning.destinations import Memory
 from regiontensor.planning.programs import HOARDED, Program, program
-from regiontensor.planning.tiles import Input, Tiling, tiles, tiling_of, transposes
+from regiontensor.planning.tiles import Input, Tiling, cut, tiling_of, transposes
 from regiontensor.regions.blocks import Block
-from regiontensor.regions.sources import Extent, Source
+from regiontensor.regions.layout import CPU
+from regiontensor.regions.rows import Rows
+from regiontensor.regions.sources import Extent, Origin
 
 TILE = 2 << 20
 """Bytes: a tile and its temporaries stay in the cache, and Python's share of its time is small."""
 
 RUN = 8 << 20
-"""Bytes read straight into place at once: few calls, yet enough tasks to balance the threads."""
+"""Bytes of one request to a server: few round trips, yet enough of them to keep many in flight."""
 
 _ALIGNMENT = 64
 MOST_SHARED = 4
@@ -40,54 +39,56 @@ _WORTH_A_TABLE = (1 << 12, 1 << 18)
 _LONG_ROW = 64 << 10
 
 
-class Piece(NamedTuple):
-    """Blocks of `dtype` elements, whose column 0 is an address in the storage of `memory`."""
+class Own(Enum):
+    """The buffers of a thread that bytes are read into."""
 
-    memory: Memory | None
-    """None is the staging buffer of the thread."""
-
-    dtype: torch.dtype
-    blocks: list[Block]
+    SCRATCH = auto()  # what does not go straight into place
+    STAGING = auto()  # a window of a file
 
 
-class _Scratch:
-    """The buffer of the thread for bytes that do not go straight into place."""
+Sink = Memory | Own
+Placed = tuple[Sink, torch.dtype, Block]
+"""A block of elements of that dtype, whose column 0 is an address in the storage of the sink."""
 
-
-SCRATCH = _Scratch()
-Target = tuple[Memory | _Scratch | None, int, int]
-"""A buffer, and an offset and a length in bytes."""
+Run = tuple[int, int, int, File, Sink, int, torch.dtype, Block]
 
 
 class Transfer(NamedTuple):
-    """Runs of `length` bytes, from `position` on and `repeats` apart, that fill `targets` in turn."""
+    """Runs of `length` bytes, at `position` or at `offsets` from there, that fill `targets` in turn."""
 
     file: File
     position: int
     length: int
-    repeats: tuple[tuple[int, int], ...]
-    targets: list[Target]
+    offsets: Positions | None
+    targets: list[tuple[Sink, int, int]]
+    """Each with an offset and a length in bytes."""
+
+    step: int = 0
+    """How far `position` moves with each repeat of the task."""
 
     @property
-    def nbytes(self) -> int:
-        return self.length * prod([length for length, _ in self.repeats])
+    def run_count(self) -> int:
+        return 1 if self.offsets is None else len(self.offsets)
 
 
 class Tile(NamedTuple):
-    memory: Memory | None
+    sink: Sink
     start: int
     tiling: Tiling
     program: Program
-    inputs: list[tuple[Source | None, int]]
-    """For each read, a source in memory or else the scratch buffer, and the address there in elements."""
+    inputs: list[tuple[Origin | None, int]]
+    """For each read, an origin that lends its memory or else the scratch buffer, and the address there in elements."""
+
+    steps: tuple[int, ...]
+    """How far the start and each address in an origin move with each repeat of the task."""
 
     working: int
 
 
-class Spread(NamedTuple):
+class Scatter(NamedTuple):
     """Run `i` of the scratch buffer becomes run `places[i]` of those that lie end to end from byte `start` on."""
 
-    memory: Memory | None
+    sink: Sink
     start: int
     length: int
     places: Positions
@@ -98,180 +99,203 @@ class Task(NamedTuple):
     tiles: list[Tile]
     scratch: int
     nbytes: int
-    """Of the destination."""
+    """Of the destination, for each repeat."""
 
-    spread: Spread | None = None
     working: int = 0
     """Bytes that computing its tiles takes, besides the scratch buffer."""
 
-    hoards: bool = False
-    """Whether those stay with the thread afterwards, since torch allocated them."""
+    repeats: range = range(1)
+    scatter: Scatter | None = None
 
 
 class _Fetch(NamedTuple):
     """What a tile needs from a file, before it has a place in the scratch buffer."""
 
-    order: int
-    position: int
-    length: int
-    repeats: tuple[tuple[int, int], ...]
+    order: tuple[int, int, int]
+    """Equal for those that may share a read."""
+
+    transfer: Transfer
     nbytes: int
     itemsize: int
-    file: File
     tile: Tile
     read: int
 
 
-Placed = tuple[Memory | None, torch.dtype, Block]
-Run = tuple[int, int, int, File, Memory | None, int, torch.dtype, Block]
+_Fetching = tuple[Tile, list[_Fetch]]
 
 
-def tiled_tasks(others: list[Placed], tile_size: int) -> list[Task]:
-    found, buffered = [], []
-    for memory, dtype, block in others:
-        if ordered := _in_file_order(memory, dtype, block, tile_size):
-            found += ordered
-            continue
-        for tile, fetches in _tiles(memory, dtype, block, tile_size):
-            size = tile.tiling.size * dtype.itemsize
-            if fetches and fetches[0].repeats and tile.program.copies and tile.tiling.in_place:
-                _, position, length, repeats, _, itemsize, file, _, _ = fetches[0]
-                transfer = Transfer(file, position, length, repeats, [(memory, tile.start * itemsize, size)])
-                found.append(Task([transfer], [], 0, size))
-            else:
-                largest = max(fetches, key=itemgetter(4)) if fetches else (0, 0, 0)
-                buffered.append((*largest[:3], size, tile, fetches))
-    buffered.sort(key=itemgetter(0, 1))
-    return found + list(_buffered_tasks(buffered, tile_size))
+def is_addressable(sink: Sink) -> bool:
+    """Whether bytes can be read straight into it."""
+    return type(sink) is not Memory or sink.device == CPU
 
 
-def direct_tasks(runs: list[Run]) -> Iterator[Task]:
-    """Tasks that read sorted runs straight into place, with one call for those that are neighbours."""
+def direct_tasks(runs: list[Run], size: int) -> Iterator[Task]:
+    """Tasks of up to `size` bytes that read sorted runs straight into place, with one call for neighbours."""
     transfers: list[Transfer] = []
-    targets: list[Target] = []
+    targets: list[tuple[Sink, int, int]] = []
     current: File | None = None
-    first = end = size = scratch = 0
-    for _, position, length, file, memory, offset, _, _ in runs:
+    first = end = held = scratch = 0
+    for _, position, length, file, sink, offset, _, _ in runs:
+        limit = RUN if file.remote else size
         while length:
             gap = position - end
             # Only a round trip is worth reading what nobody wants.
             continues = file is current and (0 <= gap <= file.gap if file.remote else not gap)
-            taken = length if length < RUN else RUN
-            full = size + taken > RUN
+            taken = length if length < limit else limit
+            full = held + taken > limit
             continues &= len(targets) < _MOST_TARGETS or file.remote
             if current is not None and (full or not continues):
-                transfers.append(Transfer(current, first, end - first, (), targets))
+                transfers.append(Transfer(current, first, end - first, None, targets))
                 if full or current.remote:
-                    yield Task(transfers, [], scratch, size)
-                    transfers, size, scratch = [], 0, 0
+                    yield Task(transfers, [], scratch, held)
+                    transfers, held, scratch = [], 0, 0
             if full or not continues:
                 current, first, targets = file, position, []
             elif gap:
-                targets.append((SCRATCH, 0, gap))
+                targets.append((Own.SCRATCH, 0, gap))
                 scratch = max(scratch, gap)
-            targets.append((memory, offset, taken))
+            targets.append((sink, offset, taken))
             position = end = position + taken
-            offset, length, size = offset + taken, length - taken, size + taken
+            offset, length, held = offset + taken, length - taken, held + taken
     if current is not None:
-        yield Task([*transfers, Transfer(current, first, end - first, (), targets)], [], scratch, size)
+        yield Task([*transfers, Transfer(current, first, end - first, None, targets)], [], scratch, held)
 
 
-def _in_file_order(memory: Memory | None, dtype: torch.dtype, block: Block, tile_size: int) -> list[Task]:
-    """Tasks that read shuffled rows in the order of the file, and then spread them. None for any other block."""
-    extent = None if block.expression else block.sources[0].origin
-    if type(extent) is not Extent or not isinstance(extent.file, RowFile):
-        return []
-    [(tile, [fetch])] = _tiles(memory, dtype, block, sys.maxsize)
-    length, file = fetch.length, extent.file.file
-    if not tile.tiling.in_place or len(fetch.repeats) != 1 or length > min(_LONG_ROW, tile_size):
-        return []
-    positions = extent.file.resolve(expand(fetch.position, fetch.repeats))
-    order, found = np.argsort(positions), []
-    for first in range(0, len(order), tile_size // length):
-        places = order[first : first + tile_size // length]
-        starts, size = positions[places], len(places) * length
-        targets: list[Target] = [(SCRATCH, 0, size)]
-        if (np.diff(starts) == length).all():
-            transfer = Transfer(file, int(starts[0]), size, (), targets)
-        else:
-            transfer = Transfer(RowFile(file, starts, length), 0, length, ((len(places), length),), targets)
-        found.append(Task([transfer], [], size, size, Spread(memory, tile.start * dtype.itemsize, length, places)))
-    return found
+def tiled_tasks(group: list[Placed], tile_size: int) -> Iterator[Task]:
+    """A block that shares its reads with no other makes the tasks of a few tiles, and repeats them."""
+    buffered: list[_Fetching] = []
+    for placed in group:
+        tiler = _Tiler(*placed, tile_size)
+        if ordered := tiler.in_file_order(tile_size):
+            yield from ordered
+            continue
+        nests = [placed[2].nest]
+        if len(group) == 1 and tiler.is_regular and not tiler.gathers:
+            nests.clear()
+            for nest, times, steps in cut(placed[2].nest, *tiler.limits, MOST_SHARED):
+                if times > 1:
+                    yield _buffered_task(list(tiler.tiles(nest, steps)), times)
+                else:
+                    nests.append(nest)
+        for tile, fetches in (each for nest in nests for each in tiler.tiles(nest)):
+            if tiler.gathers and tile.tiling.in_place and (transfer := fetches[0].transfer).offsets is not None:
+                transfer.targets.append((tile.sink, tile.start * fetches[0].itemsize, fetches[0].nbytes))
+                yield Task([transfer], [], 0, fetches[0].nbytes)
+            else:
+                buffered.append((tile, fetches))
+    yield from _buffered_tasks(buffered, tile_size)
 
 
-def _tiles(
-    memory: Memory | None, dtype: torch.dtype, block: Block, tile_size: int
-) -> Iterator[tuple[Tile, list[_Fetch]]]:
-    nest, sources, expression = block
-    moving = [any(loop.steps[column] for loop in nest.loops) for column in range(1, 1 + len(sources))]
-    key_bytes = bisect(_WORTH_A_TABLE, count(nest)) if expression else 0
-    code = program(expression, tuple([source.dtype for source in sources]), dtype, key_bytes, tuple(moving))
-    extents = [source.origin if type(source.origin) is Extent else None for source in sources]
-    inputs = tuple(
-        [Input(source.dtype.itemsize, extent and extent.file.gap) for source, extent in zip(sources, extents)]
-    )
-    whole = tiling_of(nest.loops, inputs)
-    if code.copies and extents[0] and not extents[0].file.remote and whole.in_place:
-        tile_size *= 4  # runs that are gathered straight into place need not fit the cache
-    flipped = [source.itemsize for source, access in zip(inputs, whole.accesses) if access.flips]
-    working = code.working + 2 * code.itemsize * transposes(nest) + HOARDED * max(flipped, default=0) + sum(flipped)
-    tile_size = max(tile_size * _MOST_WORKING * code.itemsize // max(working, _MOST_WORKING * code.itemsize), 1)
-    for starts, tiling in tiles(nest, inputs, code.itemsize, tile_size):
-        tile, fetches = Tile(memory, starts[0], tiling, code, [], working * tiling.size), []
-        for read, (source, extent, access) in enumerate(zip(sources, extents, tiling.accesses)):
-            address, itemsize = starts[1 + read] + access.lowest, source.dtype.itemsize
-            tile.inputs.append((source, address))
-            if extent is not None:
-                repeats = tuple([(length, step * itemsize) for length, step in access.repeats])
-                place = id(extent.file), extent.position + address * itemsize, access.run * itemsize, repeats
-                fetches.append(_Fetch(*place, access.fetched * itemsize, itemsize, extent.file, tile, read))
-        yield tile, fetches
+class _Tiler:
+    """How one block is cut and computed."""
+
+    def __init__(self, sink: Sink, dtype: torch.dtype, block: Block, tile_size: int) -> None:
+        self._sink, (self._nest, self._sources, expression) = sink, block
+        nest, dtypes = self._nest, tuple([source.dtype for source in self._sources])
+        moving = [any(loop.steps[column] for loop in nest.loops) for column in range(1, 1 + len(dtypes))]
+        key_bytes = bisect(_WORTH_A_TABLE, count(nest)) if expression else 0
+        self._program = code = program(expression, dtypes, dtype, key_bytes, tuple(moving))
+        self._extents = [each.origin if isinstance(each.origin, Extent) else None for each in self._sources]
+        inputs = tuple([Input(own.itemsize, at.file.gap if at else None) for own, at in zip(dtypes, self._extents)])
+        self._whole = whole = tiling_of(nest.loops, inputs)
+        self.is_regular = not any(type(at) is Rows or at.file.remote for at in self._extents if at)
+        self._direct = self._extents[0] if code.copies and is_addressable(sink) else None
+        self.gathers = bool(self._direct and whole.accesses[0].repeats)
+        """Whether some tiles may be runs that go straight into place."""
+        flipped = [source.itemsize for source, access in zip(inputs, whole.accesses) if access.flips]
+        self._working = code.working + HOARDED * max(flipped, default=0) + sum(flipped)
+        if transposes(nest):  # whole rows are cheaper to read, and a tile needs many
+            self._working, tile_size = self._working + 2 * code.itemsize, 2 * tile_size
+        if self._direct and not self._direct.file.remote and whole.in_place:
+            tile_size *= 4  # runs that go straight into place need not fit the cache
+        most = _MOST_WORKING * code.itemsize
+        self.limits = inputs, code.itemsize, max(tile_size * most // max(self._working, most), 1)
+
+    def tiles(self, nest: Nest, steps: tuple[int, ...] = ()) -> Iterator[_Fetching]:
+        steps = steps or (0,) * len(nest.starts)
+        for starts, loops in (piece for series in cut(nest, *self.limits) for piece in series.nests()):
+            tiling = tiling_of(loops, self.limits[0])
+            tile = Tile(self._sink, starts[0], tiling, self._program, [], steps, self._working * tiling.size)
+            fetches = []
+            for read, (source, extent, access) in enumerate(zip(self._sources, self._extents, tiling.accesses)):
+                address, itemsize = starts[1 + read] + access.lowest, source.dtype.itemsize
+                tile.inputs.append((source.origin, address))
+                if extent is not None:
+                    position, offsets = extent.runs(address, access.repeats, itemsize)
+                    step = steps[1 + read] * itemsize
+                    transfer = Transfer(extent.file, position, access.run * itemsize, offsets, [], step)
+                    order = id(extent.file), id(offsets), step
+                    fetches.append(_Fetch(order, transfer, access.fetched * itemsize, itemsize, tile, read))
+            yield tile, fetches
+
+    def in_file_order(self, tile_size: int) -> list[Task]:
+        """Tasks that read shuffled rows in the order of the file, and then scatter them. None for any other block."""
+        if type(rows := self._direct) is not Rows or not self._whole.in_place:
+            return []
+        [access], itemsize = self._whole.accesses, self._program.itemsize
+        if len(access.repeats) != 1 or (length := access.run * itemsize) > min(_LONG_ROW, tile_size):
+            return []
+        position, offsets = rows.runs(self._nest.starts[1] + access.lowest, access.repeats, itemsize)
+        assert offsets is not None
+        order, found = np.argsort(offsets), []
+        for first in range(0, len(order), tile_size // length):
+            places = order[first : first + tile_size // length]
+            starts, size = offsets[places], len(places) * length
+            transfer = Transfer(rows.file, position, length, starts, [(Own.SCRATCH, 0, size)])
+            if (np.diff(starts) == length).all():
+                transfer = transfer._replace(position=position + int(starts[0]), length=size, offsets=None)
+            scatter = Scatter(self._sink, self._nest.starts[0] * itemsize, length, places)
+            found.append(Task([transfer], [], size, size, scatter=scatter))
+        return found
 
 
-def _buffered_tasks(buffered: list[tuple[int, int, int, int, Tile, list[_Fetch]]], tile_size: int) -> Iterator[Task]:
-    """Tasks of sorted tiles. Small tiles go together, and so do tiles that read the same bytes."""
-    batch: list[Tile] = []
-    fetches: list[_Fetch] = []
-    size = cost = 0
-    end = (0, 0)
-    for order, position, length, nbytes, tile, own in buffered:
-        fetched = sum([fetch.nbytes for fetch in own])
+def _buffered_tasks(buffered: list[_Fetching], tile_size: int) -> Iterator[Task]:
+    """Tasks in the order of the files. Small tiles go together, and so do tiles that read the same bytes."""
+    ordered = []
+    for fetching in buffered:
+        largest = max(fetching[1], key=itemgetter(2)).transfer if fetching[1] else None
+        ordered.append(
+            (id(largest.file), largest.position, largest.length, fetching) if largest else (0, 0, 0, fetching)
+        )
+    ordered.sort(key=itemgetter(0, 1))
+    batch: list[_Fetching] = []
+    cost, end = 0, (0, 0)
+    for file, position, length, (tile, own) in ordered:
+        nbytes, fetched = tile.tiling.size * tile.program.dtype.itemsize, sum([fetch.nbytes for fetch in own])
         own_cost, limit = max(nbytes, fetched), tile_size
         added = own_cost
-        if order == end[0] and position + length // 2 < end[1]:
+        if file == end[0] and position + length // 2 < end[1]:
             limit = MOST_SHARED * max(tile_size, own_cost)
-            if not any(fetch.repeats for fetch in own):
+            if all(fetch.transfer.offsets is None for fetch in own):
                 added = max(nbytes, fetched - min(length, end[1] - position))
-        waits = own and own[0].file.remote and (order != end[0] or position > end[1] + own[0].file.gap)
+        waits = own and (first := own[0].transfer.file).remote and (file != end[0] or position > end[1] + first.gap)
         if batch and (waits or cost + added > limit):
-            yield _buffered_task(batch, fetches, size)
-            batch, fetches, size, cost = [], [], 0, 0
+            yield _buffered_task(batch)
+            batch, cost = [], 0
         cost += added if batch else own_cost
-        end = max(end, (order, position + length)) if batch else (order, position + length)
-        batch.append(tile)
-        fetches += own
-        size += nbytes
+        end = max(end, (file, position + length)) if batch else (file, position + length)
+        batch.append((tile, own))
     if batch:
-        yield _buffered_task(batch, fetches, size)
+        yield _buffered_task(batch)
 
 
-def _buffered_task(batch: list[Tile], fetches: list[_Fetch], size: int) -> Task:
+def _buffered_task(batch: list[_Fetching], times: int = 1) -> Task:
     """Give each fetch a place in the scratch buffer, where those that touch share one read."""
-    fetches.sort(key=itemgetter(0, 3, 1))
+    fetches = sorted([fetch for _, own in batch for fetch in own], key=lambda at: (at.order, at.transfer.position))
     transfers: list[Transfer] = []
-    base = used = 0
-    for _, position, length, repeats, nbytes, itemsize, file, tile, read in fetches:
-        last = transfers[-1] if transfers else None
-        lead = position - last.position if last and last.file is file and last.repeats == repeats else -1
-        if last and lead >= 0 and lead % itemsize == 0 and lead <= last.length and not repeats:
-            length = nbytes = max(last.length, lead + length)
+    base, used, last_order = 0, 0, None
+    for order, (file, position, length, offsets, _, step), nbytes, itemsize, tile, read in fetches:
+        lead = position - transfers[-1].position if order == last_order else -1
+        if lead >= 0 and lead % itemsize == 0 and lead <= transfers[-1].length and offsets is None:
+            length = nbytes = max(transfers[-1].length, lead + length)
             position = transfers.pop().position
-        elif last and lead == 0 and length == last.length:
+        elif lead == 0 and length == transfers[-1].length:
             transfers.pop()
         else:
             base, lead = -(-used // _ALIGNMENT) * _ALIGNMENT, 0
-        transfers.append(Transfer(file, position, length, repeats, [(SCRATCH, base, nbytes)]))
-        used = base + nbytes
+        transfers.append(Transfer(file, position, length, offsets, [(Own.SCRATCH, base, nbytes)], step))
+        used, last_order = base + nbytes, order
         tile.inputs[read] = (None, (base + lead) // itemsize)
-    hoards = any(tile.program.allocates or tile.tiling.flips for tile in batch)
-    return Task(transfers, batch, used, size, None, max([tile.working for tile in batch]), hoards)
+    tiles = [tile for tile, _ in batch]
+    nbytes = sum([tile.tiling.size * tile.program.dtype.itemsize for tile in tiles])
+    return Task(transfers, tiles, used, nbytes, max([tile.working for tile in tiles]), range(times))

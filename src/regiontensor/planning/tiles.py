@@ -1,11 +1,11 @@
 """Cutting a nest into tiles that fit the cache, and saying which bytes each tile reads."""
 
-from collections.abc import Iterator
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from regiontensor.algebra.nest import CACHE_SIZE, Loop, Nest, count, restrict
+from regiontensor.algebra.nest import CACHE_SIZE, Loop, Nest, advance, restrict
+from regiontensor.regions.sources import Repeats
 
 _FAR = 1 << 16
 _TRANSPOSED_RUN = 128
@@ -26,9 +26,7 @@ class Access(NamedTuple):
     """Where the first run starts, relative to the tile's start in this column."""
 
     run: int
-    repeats: tuple[tuple[int, int], ...]
-    """The `(length, step)` loops that lead from run to run."""
-
+    repeats: Repeats
     fetched: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -48,14 +46,15 @@ class Tiling(NamedTuple):
     flips: bool
 
 
-@lru_cache(CACHE_SIZE)
-def tiles(
-    nest: Nest, inputs: tuple[Input, ...], itemsize: int, budget: int
-) -> tuple[tuple[tuple[int, ...], Tiling], ...]:
-    """The starts and tiling of pieces of `nest`, each needing about `budget` bytes at most for one read or value."""
-    if transposes(nest):
-        budget *= 2  # whole rows are cheaper to read, and a tile needs many
-    return tuple([(piece.starts, tiling_of(piece.loops, inputs)) for piece in _split(nest, inputs, itemsize, budget)])
+class Series(NamedTuple):
+    """`nest`, `times` times. Each time, its columns are `steps` further on."""
+
+    nest: Nest
+    times: int
+    steps: tuple[int, ...]
+
+    def nests(self) -> list[Nest]:
+        return [Nest(advance(self.nest.starts, self.steps, index), self.nest.loops) for index in range(self.times)]
 
 
 def transposes(nest: Nest) -> bool:
@@ -69,26 +68,32 @@ def transposes(nest: Nest) -> bool:
     )
 
 
-def _split(nest: Nest, inputs: tuple[Input, ...], itemsize: int, budget: int) -> Iterator[Nest]:
+@lru_cache(CACHE_SIZE)
+def cut(nest: Nest, inputs: tuple[Input, ...], itemsize: int, budget: int, most: int = 1) -> tuple[Series, ...]:
+    """Pieces of `nest`, each of up to `most` tiles that need about `budget` bytes for one read or value."""
     tiling = tiling_of(nest.loops, inputs)
     sizes = [
         access.fetched * source.itemsize * (source.gap is not None) for access, source in zip(tiling.accesses, inputs)
     ]
     cost = max([*sizes, sum(sizes) // _READS_AT_ONCE, tiling.size * itemsize])
-    if cost <= budget or count(nest) == 1:
-        yield nest
-        return
+    if cost <= budget or tiling.size == 1:
+        return (Series(nest, 1, (0,) * len(nest.starts)),)
     # Cutting the outermost loop of the largest read keeps its runs long, and reads none of its bytes twice.
     column = 1 + sizes.index(max(sizes)) if any(sizes) else 0
     axes = sorted(range(len(nest.loops)), key=lambda axis: -abs(nest.loops[axis].steps[column]))
     # But where that loop is the destination's innermost, a tile keeps enough of it to fill whole cache lines.
     fewest = _TRANSPOSED_RUN if axes[0] == len(axes) - 1 > 0 else 1
     axis = axes[0] if nest.loops[axes[0]].length > fewest else axes[1]
-    length = nest.loops[axis].length
+    length, steps = nest.loops[axis]
     each = max(length * budget // cost, fewest if axis == axes[0] else 1)
     each = -(-length // -(-length // each))
-    for first in range(0, length, each):
-        yield from _split(restrict(nest, axis, first, min(first + each, length)), inputs, itemsize, budget)
+    whole = Series(restrict(nest, axis, 0, each), length // each, tuple([each * step for step in steps]))
+    found = [whole]
+    if sum([series.times for series in cut(whole.nest, inputs, itemsize, budget)]) > most:
+        found = [series for piece in whole.nests() for series in cut(piece, inputs, itemsize, budget, most)]
+    if rest := length % each:
+        found += cut(restrict(nest, axis, length - rest, length), inputs, itemsize, budget, most)
+    return tuple(found)
 
 
 @lru_cache(CACHE_SIZE)

@@ -1,4 +1,4 @@
-"""Destinations that cannot be read into, files and devices, are filled one window at a time."""
+"""Files cannot be read into, so they are filled one window of a staging buffer at a time."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -10,9 +10,9 @@ from typing import NamedTuple
 from regiontensor.algebra.join import compose
 from regiontensor.algebra.nest import coalesce, shift, span, strided
 from regiontensor.algebra.split import clip, without_limit
-from regiontensor.planning.batches import Batch, Job, batches, signature
-from regiontensor.planning.destinations import FileRange, Memory, Window
-from regiontensor.planning.tasks import RUN, Piece
+from regiontensor.planning.batches import Batch, Job, Piece, batches, jobs, signature
+from regiontensor.planning.destinations import FileRange, Window
+from regiontensor.planning.tasks import RUN, Own
 from regiontensor.planning.tiles import transposes
 from regiontensor.regions.blocks import Block, Contents
 from regiontensor.regions.deferred import Call, calls_of
@@ -27,12 +27,12 @@ _WRITE_TO_READ = 8
 class Staged(NamedTuple):
     """The row-major `addresses` of `contents`, which are to go to `destination`."""
 
-    destination: FileRange | Memory
+    destination: FileRange
     contents: Contents
     addresses: range
 
 
-def by_calls(destination: FileRange | Memory, contents: Contents) -> Iterator[tuple[tuple[Call, ...], Staged]]:
+def by_calls(destination: FileRange, contents: Contents) -> Iterator[tuple[tuple[Call, ...], Staged]]:
     """Parts that wait for different calls, so that the results of all need not be held at once."""
     if len({calls_of([block]) for block in contents.blocks}) <= 1:
         yield calls_of(contents.blocks), Staged(destination, contents, range(contents.size))
@@ -59,55 +59,54 @@ def window_batches(outputs: Iterable[Staged], largest: int, tile_size: int) -> l
         nbytes = len(addresses) * itemsize
         if nbytes > limit:
             keys = tuple([(signature(block), block.nest.starts[0]) for block in contents.blocks])
-            is_file = type(destination) is FileRange
-            key = (keys, addresses, contents.dtype, is_file) if all(each for each, _ in keys) else None
-            found.append(Batch(partial(_large, output, largest, tile_size), key))
+            key = (keys, addresses, contents.dtype) if all(each for each, _ in keys) else None
+            found.append(Batch(partial(_large, output, largest, tile_size), nbytes, key))
         elif nbytes:
-            file, at = destination if type(destination) is FileRange else (destination, 0)
+            file, at = destination
             at += addresses.start * itemsize
             if follows != (file, at) or held + nbytes > limit or held % itemsize:
                 groups.append([])
                 held = 0
             groups[-1].append(output)
             follows, held = (file, at + nbytes), held + nbytes
-    return [Batch(partial(_small, group, tile_size)).kept() for group in groups] + found
+    return [_small(group, tile_size) for group in groups] + found
 
 
-def _small(outputs: list[Staged], tile_size: int) -> list[Job]:
-    pieces, nbytes = [], 0
+def _small(outputs: list[Staged], tile_size: int) -> Batch:
+    pieces: list[Piece] = []
+    nbytes = 0
     for _, contents, addresses in outputs:
         itemsize = contents.dtype.itemsize
-        pieces.append(Piece(None, contents.dtype, _between(contents, addresses, nbytes // itemsize)))
+        pieces.append((Own.STAGING, contents.dtype, _between(contents, addresses, nbytes // itemsize)))
         nbytes += len(addresses) * itemsize
-    destination, contents, addresses = outputs[0]
-    return [_job(Window(destination, addresses.start * contents.dtype.itemsize, nbytes), pieces, tile_size)]
+    (file, position), contents, addresses = outputs[0]
+    job = _job(Window(file, position + addresses.start * contents.dtype.itemsize, nbytes), pieces, tile_size)
+    return Batch(lambda size: [job], nbytes)
 
 
-def _large(output: Staged, largest: int, tile_size: int) -> Iterator[Job]:
-    destination, contents, addresses = output
+def _large(output: Staged, largest: int, tile_size: int, job_size: int) -> Iterator[Job]:
+    (file, position), contents, addresses = output
     dtype, itemsize, pitch = contents.dtype, contents.dtype.itemsize, _transposed_pitch(contents)
     size = max(min(_TRANSPOSED_WINDOW if pitch else _worthwhile(contents), largest) // itemsize, 1)
     # Whole rows of a wide transposition would take a few bytes from every page of its source, again and again.
     height = isqrt(size // _WRITE_TO_READ)
-    if type(destination) is FileRange and pitch * height > size:
+    if pitch * height > size:
         row_count, parts = len(addresses) // pitch, -(-pitch * height // size)
         for row in range(0, row_count, height):
             for column in range(0, pitch, width := -(-pitch // parts)):
-                start, shape = (
-                    addresses[row * pitch + column],
-                    (min(height, row_count - row), min(width, pitch - column)),
-                )
-                window = Window(destination, start * itemsize, shape[1] * itemsize, shape[0], pitch * itemsize)
-                yield _job(window, [Piece(None, dtype, _within(contents, start, shape, pitch))], tile_size)
+                start = addresses[row * pitch + column]
+                rows, columns = shape = min(height, row_count - row), min(width, pitch - column)
+                window = Window(file, position + start * itemsize, columns * itemsize, rows, pitch * itemsize)
+                yield _job(window, [(Own.STAGING, dtype, _within(contents, start, shape, pitch))], tile_size)
         addresses = addresses[row_count * pitch :]
     for start in range(0, len(addresses), size):
         part = addresses[start : start + size]
-        window = Window(destination, part.start * itemsize, len(part) * itemsize)
-        yield _job(window, [Piece(None, dtype, _between(contents, part, 0))], tile_size)
+        window = Window(file, position + part.start * itemsize, len(part) * itemsize)
+        yield _job(window, [(Own.STAGING, dtype, _between(contents, part, 0))], tile_size)
 
 
 def _job(window: Window, pieces: list[Piece], tile_size: int) -> Job:
-    tasks = [task for batch in batches(pieces, tile_size, RUN) for job in batch.make() for task in job.tasks]
+    tasks = [task for job in jobs(batches(pieces, tile_size), RUN) for task in job.tasks]
     return Job(tasks, window.rows * window.width, window)
 
 

@@ -1,6 +1,6 @@
 """Operations that need whole operands, and so wait until load time."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import torch
 from regiontensor.errors import user_line
 from regiontensor.regions.blocks import Block, Contents, run
 from regiontensor.regions.layout import Layout, reach
-from regiontensor.regions.sources import Derived, Source
+from regiontensor.regions.sources import Origin, Source
 
 
 class Argument(NamedTuple):
@@ -26,7 +26,9 @@ class Call:
     """`function` takes the real `arguments`, which it may change, and gives tensors that fit the dense `results`."""
 
     name: str
-    function: Callable[..., Sequence[torch.Tensor]]
+    function: Callable[..., Sequence[torch.Tensor]] | None
+    """None if the results are supplied while the plan runs."""
+
     arguments: Sequence[Argument]
     results: Sequence[Layout]
     line: str = field(default_factory=user_line)
@@ -53,12 +55,15 @@ class Call:
         return Contents([Block(run(size, 2), (source,))] if size else [], size, dtype)
 
 
-@dataclass(frozen=True, slots=True)
-class Result(Derived):
+class Result(Origin, frozen=True):
     """The elements are the storage of a result of `call`."""
 
+    named = False
     call: Call
     index: int
+
+    def lend(self, results: Mapping[Call, list[torch.Tensor]]) -> torch.Tensor:
+        return results[self.call][self.index]
 
 
 def calls_of(blocks: Iterable[Block]) -> tuple[Call, ...]:

@@ -11,6 +11,10 @@ from regiontensor.compat import negative_view
 
 Shape = tuple[int, ...]
 
+CPU = torch.device("cpu")
+RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+"""For each size, a dtype that every copying kernel accepts and leaves bit for bit."""
+
 
 class Layout(NamedTuple):
     """Torch's own description of a view. Strides and offset count elements of `dtype`."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cache, partial, reduce
 from typing import Any
 
@@ -75,6 +76,18 @@ def _rebind(path: tuple[str, ...], arguments: Sequence[Any], keywords: Mapping[s
     return BoundOperator(operator, arguments, keywords)
 
 
+class Kind(Enum):
+    """What plans and inverses need to know of an operation."""
+
+    ARITHMETIC = auto()
+    SERIAL = auto()  # torch runs it an element at a time
+    CAST = auto()
+    BITCAST = auto()
+    RESIZE = auto()  # a bitcast that changes the size of elements
+    CONSTANT = auto()
+    CHECK = auto()  # it gives its operand, or raises
+
+
 @dataclass(eq=False, slots=True)
 class Operation:
     """An elementwise function that gives the same bits on a tile as on the whole tensor."""
@@ -82,6 +95,7 @@ class Operation:
     name: str
     function: Callable[..., torch.Tensor]
     dtype: torch.dtype
+    kind: Kind = Kind.ARITHMETIC
     detail: str = ""
 
     def __repr__(self) -> str:
@@ -90,24 +104,24 @@ class Operation:
 
 @cache
 def cast(dtype: torch.dtype) -> Operation:
-    return Operation("to", partial(torch.Tensor.to, dtype=dtype), dtype, str(dtype))
+    return Operation("to", partial(torch.Tensor.to, dtype=dtype), dtype, Kind.CAST, str(dtype))
 
 
 @cache
 def bitcast(dtype: torch.dtype) -> Operation:
-    return Operation("view", partial(_bitcast, dtype), dtype, str(dtype))
+    return Operation("view", partial(_bitcast, dtype), dtype, Kind.BITCAST, str(dtype))
 
 
 @cache
 def part(dtype: torch.dtype, index: int) -> Operation:
     """One of the narrower elements that make up an element."""
-    return Operation("part", partial(_part, dtype, index), dtype)
+    return Operation("part", partial(_part, dtype, index), dtype, Kind.RESIZE)
 
 
 @cache
 def pack(dtype: torch.dtype) -> Operation:
     """The wider element that its operands make up."""
-    return Operation("pack", partial(_pack, dtype), dtype)
+    return Operation("pack", partial(_pack, dtype), dtype, Kind.RESIZE)
 
 
 @cache
@@ -122,12 +136,12 @@ def negate(dtype: torch.dtype) -> Operation:
 
 def constant(value: torch.Tensor) -> Operation:
     """The one element of the real tensor `value`, which nobody may change afterwards."""
-    return Operation("constant", partial(torch.reshape, value, (1,)), value.dtype)
+    return Operation("constant", partial(torch.reshape, value, (1,)), value.dtype, Kind.CONSTANT)
 
 
 def lookup(table: torch.Tensor) -> Operation:
     """`table[x]` for a real table of one dimension, which nobody may change afterwards."""
-    return Operation("lookup", partial(_lookup, table), table.dtype)
+    return Operation("lookup", partial(_lookup, table), table.dtype, Kind.SERIAL)
 
 
 def _bitcast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:

@@ -1,26 +1,39 @@
 """Rows of stored tensors in an order too irregular for loops: one block, with a table of where each row starts."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from regiontensor.algebra.compress import Addresses
+import numpy as np
+
+from regiontensor.algebra.compress import Addresses, expand
 from regiontensor.algebra.nest import Loop, Nest, coalesce, restrict, select, span
 from regiontensor.algebra.split import divide, with_copy
-from regiontensor.io.rows import RowFile
+from regiontensor.io.file import File, Positions
 from regiontensor.regions.blocks import Block
-from regiontensor.regions.sources import Derived, Extent, Source
+from regiontensor.regions.layout import Shape
+from regiontensor.regions.sources import Extent, Repeats, Source
 
 _MARGIN = 1 << 24
 """Unused addresses after each row: more than any gap that is read through, so that no read spans two rows."""
 
 
-@dataclass(eq=False, slots=True)
-class Rows(Derived):
-    """Row `i` begins at address `starts[i]` of `source`."""
+class Rows(Extent, frozen=True, eq=False):
+    """Row `i` begins at address `i * pitch` here, and at address `starts[i]` of the stored `source`."""
 
     source: Source
     starts: Addresses
-    extent: Extent
+    pitch: int
+
+    def stored(self, addresses: Addresses) -> Addresses:
+        rows, columns = np.divmod(addresses, self.pitch)
+        found: Addresses = self.starts[rows] + columns
+        return found
+
+    def runs(self, address: int, repeats: Repeats, itemsize: int) -> tuple[int, Positions | None]:
+        offsets = self.stored(expand(address, repeats)) * itemsize
+        return self.position + int(offsets[0]), offsets - offsets[0] if repeats else None
+
+    def files(self, shape: Shape) -> list[tuple[File, Shape]]:
+        return [(self.file, self.source.shape)]
 
 
 def gathered(row: Block, steps: tuple[int, ...], index: Addresses) -> Block:
@@ -36,10 +49,10 @@ def gathered(row: Block, steps: tuple[int, ...], index: Addresses) -> Block:
             row_steps.append(0)
             continue
         assert isinstance(source.origin, Extent)
-        addresses, itemsize = span(row.nest, column), source.dtype.itemsize
+        addresses = span(row.nest, column)
         table, pitch = addresses.start + index * steps[column], len(addresses) + _MARGIN
-        file = RowFile(source.origin.file, source.origin.position + table * itemsize, pitch * itemsize)
-        sources.append(Source(source.name, (len(index), pitch), source.dtype, Rows(source, table, Extent(file, 0))))
+        rows = Rows(source.origin.file, source.origin.position, source, table, pitch)
+        sources.append(Source(source.name, (len(index), pitch), source.dtype, rows))
         starts.append(row.nest.starts[column] - addresses.start)
         row_steps.append(pitch)
     nest = Nest(tuple(starts), (Loop(len(index), tuple(row_steps)), *row.nest.loops))
@@ -58,7 +71,7 @@ def without_tables(block: Block) -> Iterator[Block]:
         rows, width = sources[read].origin, len(nest.starts)
         assert isinstance(rows, Rows)
         plain = (*sources[:read], rows.source, *sources[read + 1 :])
-        pieces = divide(with_copy(nest, 1 + read), sources[read].shape[1])
+        pieces = divide(with_copy(nest, 1 + read), rows.pitch)
         while pieces:
             piece = pieces.pop()
             axis = next((axis for axis, loop in enumerate(piece.loops) if loop.steps[-2]), None)

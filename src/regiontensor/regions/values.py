@@ -10,12 +10,12 @@ import torch
 from regiontensor.algebra.nest import CACHE_SIZE, Loop, Nest, coalesce, from_fields, strided
 from regiontensor.algebra.split import TooFragmented
 from regiontensor.regions.blocks import Block, Contents, run, then
-from regiontensor.regions.deferred import Argument, Call, Result
+from regiontensor.regions.deferred import Argument, Call
 from regiontensor.regions.expressions import apply
 from regiontensor.regions.layout import Layout, Shape, covering, footprint, is_writable, reach, row_major
 from regiontensor.regions.operations import Operation, cast, conjugate, negate
 from regiontensor.regions.retype import narrow, retype, spread_out
-from regiontensor.regions.sources import Source
+from regiontensor.regions.sources import InMemory, Source
 
 REAL = "<tensor>"
 _ALIGNMENT = 64
@@ -56,7 +56,7 @@ class Value(NamedTuple):
             blocks = contents.read(views[0]) if len(views) == 1 else [b for view in views for b in contents.read(view)]
         except TooFragmented:
             return Value(layout, _assembled(self.contents, layout.dtype)).read(views)
-        return _apply_flags(blocks, layout) if layout.conjugate or layout.negative else blocks
+        return through_flags(blocks, layout) if layout.conjugate or layout.negative else blocks
 
     def laid_out(self, layout: Layout) -> "Value":
         """A copy in a new storage with the dense `layout`, cast to its dtype."""
@@ -87,7 +87,7 @@ class Value(NamedTuple):
     def written(self, region: Nest, blocks: list[Block]) -> Contents:
         """The contents after `blocks` of this dtype are stored through this view's flags into the ordered `region`."""
         layout, contents = self
-        blocks = _apply_flags(blocks, layout)
+        blocks = through_flags(blocks, layout)
         if layout.dtype.itemsize < contents.dtype.itemsize:
             contents = retype(contents, layout.dtype)
         elif contents.dtype is torch.bool and layout.dtype is not torch.bool:
@@ -125,17 +125,12 @@ def of_real(tensor: torch.Tensor, copy: bool) -> Value:
         # Only the elements are copied. The strides stay, since they decide the layouts and the rounding of results.
         packed = of_real(tensor.clone(), copy=False)
         return Value(layout, Contents(packed.blocks_at(layout.strides), size, layout.dtype))
-    return Value(layout, whole(Source(REAL, (size,), layout.dtype, flat.clone() if copy else flat)))
+    return Value(layout, whole(Source(REAL, (size,), layout.dtype, InMemory(flat.clone() if copy else flat))))
 
 
 def whole(source: Source) -> Contents:
     size = prod(source.shape)
     return Contents([from_fields(Block, (run(size, 2), (source,), None))] if size else [], size, source.dtype)
-
-
-def is_named(source: Source) -> bool:
-    """Whether users know it by name: it is stored or a leaf, not a captured tensor or a deferred result."""
-    return not isinstance(source.origin, (torch.Tensor, Result))
 
 
 def filled(layout: Layout, constant: Operation) -> Value:
@@ -151,7 +146,7 @@ def transfer(layout: Layout, strides: Shape, offset: int) -> Nest | None:
     return coalesce(strided(layout.shape, (offset, strides), (layout.offset, layout.strides)))
 
 
-def _apply_flags(blocks: list[Block], layout: Layout) -> list[Block]:
+def through_flags(blocks: list[Block], layout: Layout) -> list[Block]:
     blocks = then(blocks, conjugate(layout.dtype)) if layout.conjugate else blocks
     return then(blocks, negate(layout.dtype)) if layout.negative else blocks
 

@@ -5,23 +5,13 @@ from collections.abc import Sequence
 import torch
 
 from regiontensor.errors import UnsupportedRegionOp
-from regiontensor.planning.buffers import temporary
-from regiontensor.planning.destinations import Memory
 from regiontensor.regions.deferred import Call
-from regiontensor.regions.layout import row_major, with_layout
-
-
-def allocate_operands(memories: Sequence[Memory]) -> None:
-    """Not through the allocator, which would keep what each thread has freed."""
-    with torch.inference_mode(False):  # a call may write to its operands
-        for memory in memories:
-            layout, end = memory.room.layout, memory.room.end
-            flat = temporary(row_major((end // layout.dtype.itemsize,), layout.dtype))
-            memory.tensor, memory.address = with_layout(flat, layout), flat.data_ptr()
+from regiontensor.regions.layout import with_layout
 
 
 def run_call(call: Call, storages: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Its results, with the strides that tracing inferred."""
+    assert call.function is not None
     with torch.inference_mode(False), torch.no_grad():
         arguments = [with_layout(storage, argument.layout) for storage, argument in zip(storages, call.arguments)]
         if call.promotion not in (None, torch.get_default_dtype()):

@@ -8,26 +8,22 @@ from typing import NamedTuple
 
 import torch
 
-from regiontensor.algebra.compress import expand
 from regiontensor.algebra.nest import coalesce, select
 from regiontensor.compat import torch_threads, without_collection, without_overrides
 from regiontensor.errors import UnsupportedRegionOp
 from regiontensor.io.file import File
 from regiontensor.io.resources import core_count, memory_size
-from regiontensor.io.rows import RowFile
-from regiontensor.io.system import reuse_temporaries
-from regiontensor.planning.batches import Batch, Job, Needs
-from regiontensor.planning.destinations import prepare
+from regiontensor.planning.batches import Batch, Needs, jobs
 from regiontensor.planning.schedule import Output, Schedule
-from regiontensor.planning.tasks import Transfer
+from regiontensor.planning.tasks import RUN
 from regiontensor.regions.sources import Extent, Source
+from regiontensor.runtime.buffers import bind
 from regiontensor.runtime.pool import Limits, Pool
 from regiontensor.units import counted, size_text
 
 _SMALLEST_BUDGET, _BUDGET_A_CORE = 128 << 20, 32 << 20
 _WORTH_THREADS = 2 << 20
 _SAMPLES = 8
-_DEVICE_THREADS = 4
 
 Progress = Callable[[int, int], None]
 """Called with the bytes produced so far and in all, from one thread at a time."""
@@ -89,7 +85,7 @@ class Plan:
         with without_overrides(), without_collection(), torch_threads(1):  # lookup tables are computed here
             outputs = list(outputs)
             nbytes = sum([value.nbytes for _, value, _ in outputs])
-            self._schedule = Schedule(outputs, nbytes, leaves or {}, *self._resources(nbytes))
+            self._schedule = Schedule(outputs, nbytes, leaves or {}, self._budget(nbytes))
         if not allow_deferred and self.deferred:
             operation, line, _ = self.deferred[0]
             raise UnsupportedRegionOp(f"{operation} at {line} needs whole operands, and allow_deferred is False.")
@@ -103,19 +99,20 @@ class Plan:
     @cached_property
     def reads(self) -> list[Read]:
         """Each contiguous range that is read."""
-        reads = []
-        for file, position, length, repeats, _ in _transfers(job for batch in self._batches() for job in batch.make()):
-            positions = expand(position, repeats)
-            positions = file.resolve(positions) if isinstance(file, RowFile) else positions
-            reads += [Read(file.name, start, length) for start in positions.tolist()]
-        return reads
+        return [
+            Read(file.name, position + repeat * step + offset, length)
+            for job in jobs(self._batches(), RUN)
+            for task in job.tasks
+            for repeat in task.repeats
+            for file, position, length, offsets, _, step in task.transfers
+            for offset in ([0] if offsets is None else offsets.tolist())
+        ]
 
     @cached_property
     def files(self) -> set[File]:
         """The files that are read."""
         origins = [source.origin for blocks in self._schedule.blocks for block in blocks for source in block.sources]
-        files = {origin.file for origin in origins if type(origin) is Extent}
-        return {file.file if isinstance(file, RowFile) else file for file in files}
+        return {origin.file for origin in origins if isinstance(origin, Extent)}
 
     @cached_property
     def read_count(self) -> int:
@@ -142,7 +139,7 @@ class Plan:
     def peak_memory(self) -> int:
         """About the most bytes held besides the destinations: buffers, and deferred operands and results."""
         limits, (_, _, job_count, needs) = self._limits(), self._totals
-        buffers = limits.size_of_buffers(needs, min(limits.threads_for(needs), job_count))
+        buffers = sum(needs) * min(limits.threads_for(needs), job_count)
         uses = Counter([call for node in self._schedule.nodes for call in node.needs])
         peak, held = min(sum([call.nbytes for call in uses]), limits.deferred), 0
         for node in self._schedule.nodes:
@@ -174,12 +171,22 @@ class Plan:
 
     def execute(self, *, progress: Progress | None = None) -> dict[str, torch.Tensor]:
         """Fill the destinations. Gives those that are tensors, by name."""
+        pool = self._pool(progress)
+        pool.run()
+        for device in self._gpus:
+            torch.cuda.current_stream(device).synchronize()
+        loaded = {name: pool.tensors[memory] for name, memory in self._schedule.memories.items()}
+        if self._finish is not None:
+            self._finish(loaded)
+        return loaded
+
+    def _pool(self, progress: Progress | None = None) -> Pool:
+        """A run that is bound to the destinations, and has written nothing yet."""
         if self._check is not None:
             self._check()
-        schedule = self._schedule
+        schedule, done = self._schedule, 0
         for absent in schedule.locator.absent:
             absent.open()
-        done = 0
 
         def finished(nbytes: int) -> None:
             nonlocal done
@@ -187,56 +194,40 @@ class Plan:
             progress(done := done + nbytes, schedule.nbytes)
 
         memories = schedule.memories.values()
-        with without_overrides():
-            try:
-                with without_collection():
-                    prepare(memories, checked=self._check is not None)
-                for device in self._gpus:
-                    torch.cuda.synchronize(device)  # our streams must not overtake work on the destinations
-                reuse_temporaries()
-                Pool(schedule.nodes, self._limits(), progress and finished, bool(self._gpus)).run()
-                loaded = {name: memory.tensor for name, memory in schedule.memories.items()}
-            finally:
-                torch.autograd.graph.increment_version([each.given for each in memories if each.given is not None])
-                for memory in *memories, *[memory for node in schedule.nodes for memory in node.arguments]:
-                    if hasattr(memory, "tensor"):
-                        memory.release()
-        if self._finish is not None:
-            self._finish(loaded)
-        return loaded
+        with without_overrides(), without_collection():
+            tensors = bind(memories, checked=self._check is not None)
+            torch.autograd.graph.increment_version([each.given for each in memories if each.given is not None])
+            return Pool(schedule.nodes, tensors, self._limits(), self._gpus, progress and finished)
 
     @cached_property
     def _gpus(self) -> list[torch.device]:
-        devices = {memory.device for memory in self._schedule.memories.values()}
+        devices = {memory.device for memory in self._schedule.memories.values()} | self._schedule.locator.devices
         return [device for device in devices if device.type == "cuda"]
 
-    def _resources(self, nbytes: int) -> tuple[int, int]:
-        """The budget and the cores for so much work. Asking the system would take a tenth of a small load."""
-        if nbytes < _WORTH_THREADS:
-            return self._buffer_size or _SMALLEST_BUDGET, 1
-        return self._buffer_size or default_budget(), core_count()
+    def _budget(self, nbytes: int) -> int:
+        """Asking the system would take a tenth of a small load."""
+        return self._buffer_size or (_SMALLEST_BUDGET if nbytes < _WORTH_THREADS else default_budget())
 
     def _limits(self) -> Limits:
         nbytes = self._schedule.nbytes + sum([each.nbytes for each in self.deferred])
-        budget, cores = self._resources(nbytes)
-        deferred = budget // 2 if self.deferred else 0
-        threads = self._threads or max(self._useful_threads(nbytes, cores), _DEVICE_THREADS if self._gpus else 1)
-        return Limits(threads, cores, budget - deferred, deferred)
+        budget = self._budget(nbytes)
+        deferred = -(-budget // 2) if self.deferred else 0
+        return Limits(self._threads or self._useful_threads(nbytes), budget - deferred, deferred)
 
-    def _useful_threads(self, nbytes: int, cores: int) -> int:
+    def _useful_threads(self, nbytes: int) -> int:
         """One for each core, or more where reads wait for a disk or a network."""
         blocks = self._schedule.blocks
         sampled = [each[:: len(each) // _SAMPLES + 1] for each in blocks[:: len(blocks) // _SAMPLES + 1]]
         places = [
-            (source.origin.file, source.origin.position + start * source.dtype.itemsize)
+            (source.origin.file, source.origin.runs(start, (), source.dtype.itemsize)[0])
             for each in sampled
             for nest, sources, _ in each
             for source, start in zip(sources, nest.starts[1:])
-            if type(source.origin) is Extent
+            if isinstance(source.origin, Extent)
         ]
         if nbytes < _WORTH_THREADS and not any(file.remote for file, _ in places):
             return 1
-        return max([cores, *[file.concurrency(at) for file, at in places[:: len(places) // _SAMPLES + 1]]])
+        return max([core_count(), *[file.concurrency(at) for file, at in places[:: len(places) // _SAMPLES + 1]]])
 
     def _batches(self) -> Iterator[Batch]:
         return (batch for node in self._schedule.nodes for batch in node.batches)
@@ -253,13 +244,10 @@ class Plan:
         needs = Needs()
         with without_overrides():
             for key, batch in examples.items():
-                for job in batch.make():
+                for job in jobs([batch], RUN):
                     needs, job_count = needs.including(job), job_count + repeats[key]
-                    for transfer in _transfers([job]):
-                        bytes_read += (nbytes := transfer.nbytes * repeats[key])
-                        read_count += nbytes // transfer.length
+                    for task in job.tasks:
+                        for transfer in task.transfers:
+                            read_count += (runs := transfer.run_count * len(task.repeats) * repeats[key])
+                            bytes_read += runs * transfer.length
         return _Totals(bytes_read, read_count, job_count, needs)
-
-
-def _transfers(jobs: Iterable[Job]) -> Iterator[Transfer]:
-    return (transfer for job in jobs for task in job.tasks for transfer in task.transfers)

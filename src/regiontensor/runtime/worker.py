@@ -1,178 +1,145 @@
-"""What one thread does with a job: read, compute, store."""
+"""What one thread does with a job: read, compute, write."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 import torch
 
-from regiontensor.algebra.compress import expand
-from regiontensor.algebra.nest import strided
-from regiontensor.algebra.split import clip
 from regiontensor.io.file import File, Reader
 from regiontensor.io.system import PAGE
 from regiontensor.planning.batches import Job, Needs
-from regiontensor.planning.buffers import RAW, Buffer, Temporaries, TemporariesPool
-from regiontensor.planning.destinations import FileRange, Memory, Window
-from regiontensor.planning.tasks import SCRATCH, Spread, Tile, Transfer
-from regiontensor.regions.deferred import Call, Result
-from regiontensor.regions.layout import row_major
-from regiontensor.runtime.storing import store
+from regiontensor.planning.destinations import Memory, Window
+from regiontensor.planning.tasks import Own, Sink, Task, Tile
+from regiontensor.regions.deferred import Call
+from regiontensor.regions.layout import Shape
+from regiontensor.runtime.buffers import Buffers, writable_bytes
+from regiontensor.runtime.kernels import Kernel
 
 _WORTH_SENDING = 64 << 10
+_MOST_OPEN = 4
+_MOST_KERNELS = 64
 
 
-class _OpenFile(ExitStack):
-    """The file that was last read stays open."""
+class _Readers(dict[File, Reader]):
+    """The last few files that were read stay open."""
 
-    _file: File | None = None
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack = stack
 
-    def reader(self, file: File) -> Reader:
-        if file is not self._file:
-            self.close()
-            self._file, self._reader = file, self.enter_context(file.open())
-        return self._reader
+    def __missing__(self, file: File) -> Reader:
+        if len(self) == _MOST_OPEN:
+            self.clear()
+            self._stack.close()
+        self[file] = reader = self._stack.enter_context(file.open())
+        return reader
 
 
 class Worker:
-    def __init__(self, results: Mapping[Call, list[torch.Tensor]], pool: TemporariesPool, pinned: bool) -> None:
-        self._results, self._pool, self._pinned = results, pool, pinned
-        self._scratch = self._staging = Buffer(0)
-        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+    """`tensors` and `results` are those of the run. Buffers that a GPU copies to or from should be `pinned`."""
+
+    def __init__(
+        self, tensors: Mapping[Memory, torch.Tensor], results: Mapping[Call, list[torch.Tensor]], pinned: bool
+    ) -> None:
+        self._tensors, self._results, self._pinned = tensors, results, pinned
+        self._buffers = Buffers()
+        self._needs: Needs | None = None
+        self._own: dict[Own, torch.Tensor] = {}
+        self._kernels: dict[Hashable, Kernel] = {}
 
     def run(self, job: Job, needs: Needs) -> None:
         """`needs` include those of `job`."""
-        window = job.window
-        if window and self._send(job, window):
-            return
-        if needs.scratch > self._scratch.size:
-            self._scratch = Buffer(needs.scratch)
-        if needs.staging > self._staging.size:
-            self._staging = Buffer(needs.staging, self._pinned)
-        with _OpenFile() as opened:
+        with ExitStack() as stack:
+            readers, window = _Readers(stack), job.window
+            if window and _send(job, window, readers):
+                return
+            if needs is not self._needs:
+                self._needs = needs
+                self._kernels.clear()
+                for name, size in (Own.SCRATCH, needs.scratch), (Own.STAGING, needs.staging):
+                    self._own[name] = self._buffers.reserve(name, size, pinned=self._pinned)
             for task in job.tasks:
-                self._read(task.transfers, opened)
-                if task.spread:
-                    self._spread(task.spread)
-                if task.tiles:
-                    self.compute(task.tiles)
-        if window and isinstance(destination := window.destination, FileRange):
-            position = destination.position + window.start
-            destination.output.write(position, self._staging.bytes[: job.nbytes], window.rows, window.pitch)
-        elif window:
-            self._upload(window)
+                self._run(task, readers)
+        if window:
+            window.output.write(window.position, self._bytes(Own.STAGING, 0, job.nbytes), window.rows, window.pitch)
 
-    def compute(self, tiles: list[Tile]) -> None:
-        temporaries = self._pool.take()
-        try:
-            for tile in tiles:
-                self._compute(tile, temporaries)
-        finally:
-            self._pool.give_back(temporaries)
+    def _run(self, task: Task, readers: _Readers) -> None:
+        targets = [[self._bytes(*target) for target in transfer.targets] for transfer in task.transfers]
+        kernels = [self._bind(tile, task.repeats) for tile in task.tiles]
+        for turn, repeat in enumerate(task.repeats):
+            for (file, position, length, offsets, _, step), buffers in zip(task.transfers, targets):
+                if offsets is None:
+                    readers[file].read(position + repeat * step, buffers)
+                else:
+                    readers[file].gather(offsets + (position + repeat * step), length, buffers[0])
+            for kernel, moving in kernels:
+                kernel.run(moving[turn])
+        if task.scatter:
+            sink, start, length, places = task.scatter
+            run = np.dtype((np.void, length))
+            runs = np.frombuffer(self._bytes(sink, start, length * (int(places.max()) + 1)), run)
+            runs[places] = np.frombuffer(targets[0][0], run)
 
-    def _read(self, transfers: list[Transfer], opened: _OpenFile) -> None:
-        current: object = self
-        whole = memoryview(b"")
-        held = []  # the bytes do not keep their tensor alive, and a plan that is interrupted twice lets go of it
-        for file, position, length, repeats, targets in transfers:
-            buffers = []
-            for memory, offset, size in targets:
-                if memory is not current:
-                    current = memory
-                    if isinstance(memory, Memory):
-                        held.append(memory.tensor)
-                        whole = memory.bytes
-                    else:
-                        whole = (self._scratch if memory is SCRATCH else self._staging).bytes
-                buffers.append(whole[offset : offset + size])
-            if repeats:
-                opened.reader(file).gather(expand(position, repeats), length, buffers[0])
-            else:
-                opened.reader(file).read(position, buffers)
+    def _bytes(self, sink: Sink, offset: int, length: int) -> memoryview:
+        """`offset` counts from the start of the storage."""
+        if isinstance(sink, Own):
+            return writable_bytes(self._own[sink], offset, length)
+        layout = sink.bounds.layout
+        return writable_bytes(self._tensors[sink], offset - layout.offset * layout.dtype.itemsize, length)
 
-    def _spread(self, spread: Spread) -> None:
-        memory, start, length, places = spread
-        run, whole = np.dtype((np.void, length)), self._staging.bytes if memory is None else memory.bytes
-        runs = np.frombuffer(whole, run, int(places.max()) + 1, start)
-        runs[places] = np.frombuffer(self._scratch.bytes, run, len(places))
+    def _bind(self, tile: Tile, repeats: range) -> tuple[Kernel, list[tuple[torch.Tensor, ...]]]:
+        """The kernel for `tile`, and the tensors that it takes at each repeat."""
+        sink, start, tiling, program, inputs, steps, _ = tile
+        destination = self._own[sink] if isinstance(sink, Own) else self._tensors[sink]
+        moving = [(destination, program.dtype, tiling.shape, tiling.strides, start, steps[0])]
+        for (origin, address), access, dtype, step in zip(inputs, tiling.accesses, program.reads, steps[1:]):
+            if origin is not None:
+                flat = origin.lend(self._results)
+                moving.append((flat, dtype, access.shape, access.strides, address + int(flat.storage_offset()), step))
+        devices, even = [each[0].device for each in moving], {(each[4] | each[5]) & 1 for each in moving} == {0}
+        key = program, tiling, even, *devices, *[None if origin else address for origin, address in inputs]
+        if (kernel := self._kernels.get(key)) is None:
+            allocations = self._buffers.allocations
+            kernel = Kernel(tile, self._own[Own.SCRATCH], self._buffers, devices, even)
+            if allocations != self._buffers.allocations or len(self._kernels) == _MOST_KERNELS:
+                self._kernels.clear()  # they would keep the buffers that were replaced
+            self._kernels[key] = kernel
+        return kernel, list(zip(*[_views(repeats, *each) for each in moving]))
 
-    def _compute(self, tile: Tile, temporaries: Temporaries) -> None:
-        memory, start, tiling, program, inputs, _ = tile
-        reads = []
-        for (source, address), access, dtype in zip(inputs, tiling.accesses, program.reads):
-            if source is None:
-                read = self._scratch.view(dtype, access.shape, access.strides, address)
-            else:
-                origin = source.origin
-                flat = self._results[origin.call][origin.index] if isinstance(origin, Result) else origin
-                assert isinstance(flat, torch.Tensor)
-                read = _as(flat, dtype).as_strided(access.shape, access.strides, address + int(flat.storage_offset()))
-                read = read if read.is_cpu else read.cpu()
-            reads.append(read.view(RAW[dtype.itemsize]).flip(access.flips).view(dtype) if access.flips else read)
-        if memory is None:
-            destination = self._staging.view(program.dtype, tiling.shape, tiling.strides, start)
-        else:
-            destination = _as(memory.tensor, program.dtype).as_strided(tiling.shape, tiling.strides, start)
-        if (result := program.run(reads, destination, temporaries)) is not destination:
-            store(result, destination, temporaries)
 
-    def _send(self, job: Job, window: Window) -> bool:
-        """Have the kernel copy the window, if it is a few long runs whose pages line up with the destination's.
+def _views(
+    repeats: range, tensor: torch.Tensor, dtype: torch.dtype, shape: Shape, strides: Shape, start: int, step: int
+) -> Sequence[Any]:
+    """Of the storage of `tensor`. One call makes them all, since each call of torch lets go of the interpreter lock."""
+    if dtype.itemsize != tensor.itemsize or tensor.is_conj() or tensor.is_neg():
+        tensor = torch.empty(0, dtype=dtype, device=tensor.device).set_(tensor.untyped_storage())
+    elif dtype is not tensor.dtype:
+        tensor = tensor.view(dtype)
+    start += step * repeats[-1 if step < 0 else 0]
+    if len(repeats) == 1:
+        return [tensor.as_strided(shape, strides, start)]
+    return tensor.as_strided((len(repeats), *shape), (abs(step), *strides), start).unbind()[:: -1 if step < 0 else 1]
 
-        File systems can share such pages. Others the kernel copies at a third of the speed of a read and a write.
-        """
-        if not isinstance(window.destination, FileRange) or window.rows > 1:
+
+def _send(job: Job, window: Window, readers: _Readers) -> bool:
+    """Have the system copy the window, if it is a few long runs whose pages line up with the destination's.
+
+    File systems can share such pages. Others the system copies at a third of the speed of a read and a write.
+    """
+    if window.rows > 1 or any(task.tiles or task.scratch for task in job.tasks):
+        return False
+    sends = []
+    for file, position, _, offsets, targets, _ in (transfer for task in job.tasks for transfer in task.transfers):
+        if offsets is not None:
             return False
-        output, start = window.destination.output, window.destination.position + window.start
-        transfers = [transfer for task in job.tasks for transfer in task.transfers]
-        if any(task.tiles or task.scratch for task in job.tasks) or any(transfer.repeats for transfer in transfers):
-            return False
-        sends = []
-        for file, position, _, _, targets in transfers:
-            for _, offset, length in targets:
-                sends.append((file, position, length, start + offset))
-                position += length
-        if len(sends) * _WORTH_SENDING > job.nbytes or any((read - write) % PAGE for _, read, _, write in sends):
-            return False
+        for _, offset, length in targets:
+            sends.append((file, position, length, window.position + offset))
+            position += length
+    if len(sends) * _WORTH_SENDING > job.nbytes or any((read - write) % PAGE for _, read, _, write in sends):
+        return False
 
-        def send(descriptor: int) -> bool:
-            with _OpenFile() as opened:
-                return all(
-                    opened.reader(file).send(at, length, descriptor, offset) for file, at, length, offset in sends
-                )
+    def send(descriptor: int) -> bool:
+        return all(readers[file].send(at, length, descriptor, offset) for file, at, length, offset in sends)
 
-        return output.fill(start, job.nbytes, send)
-
-    def _upload(self, window: Window) -> None:
-        """Copy the window to its device. The other threads read meanwhile, which is what overlaps the two."""
-        assert isinstance(window.destination, Memory)
-        tensor, layout = window.destination.tensor, window.destination.room.layout
-        start, nbytes = window.start // layout.dtype.itemsize, window.width
-        dtype = layout.dtype if layout.conjugate or layout.negative else RAW[layout.dtype.itemsize]
-        base, staged = _as(tensor, dtype), self._staging.tensor.view(dtype)
-        nest = strided(layout.shape, (-start, row_major(layout.shape, dtype).strides), (layout.offset, layout.strides))
-        with self._own_stream(tensor.device) if tensor.is_cuda else nullcontext():
-            for starts, loops in clip(nest, 0, 0, nbytes // dtype.itemsize)[0]:
-                shape = [loop.length for loop in loops]
-                box = staged.as_strided(shape, [loop.steps[0] for loop in loops], starts[0])
-                place = base.as_strided(shape, [loop.steps[1] for loop in loops], starts[1])
-                place.copy_(box, non_blocking=tensor.is_cuda)
-
-    @contextmanager
-    def _own_stream(self, device: torch.device) -> Iterator[None]:
-        # A new thread starts on GPU 0, and leaving a stream from there would make a context on that GPU too.
-        with torch.cuda.device(device):
-            if device not in self._streams:
-                self._streams[device] = torch.cuda.Stream(device)
-            try:
-                with torch.cuda.stream(self._streams[device]):
-                    yield
-            finally:
-                self._streams[device].synchronize()
-
-
-def _as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A tensor of `dtype` with the same storage, to take views of."""
-    if dtype.itemsize == tensor.itemsize:
-        return tensor if tensor.dtype is dtype else tensor.view(dtype)
-    return torch.empty(0, dtype=dtype, device=tensor.device).set_(tensor.untyped_storage())
+    return window.output.fill(window.position, job.nbytes, send)

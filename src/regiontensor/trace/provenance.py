@@ -59,15 +59,14 @@ class Origins:
                 numbers[first + hits] = CONSTANT
                 continue
             source, within = sources[read], there[hits]
-            while isinstance(rows := source.origin, Rows):
-                row, offset = np.divmod(within, source.shape[1])
-                source, within = rows.source, rows.starts[row] + offset
+            if isinstance(rows := source.origin, Rows):
+                source, within = rows.source, rows.stored(within)
             numbers[first + hits], found[first + hits] = self._numbers[source], within
         return numbers, found
 
 
 def _stored(source: Source) -> Source:
-    return _stored(source.origin.source) if isinstance(source.origin, Rows) else source
+    return source.origin.source if isinstance(source.origin, Rows) else source
 
 
 def _largest_read(block: Block) -> int:

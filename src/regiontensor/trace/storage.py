@@ -12,7 +12,7 @@ from regiontensor.regions.blocks import Contents
 from regiontensor.regions.deferred import all_blocks
 from regiontensor.regions.layout import Layout, covering, with_layout
 from regiontensor.regions.patterns import Instance
-from regiontensor.regions.sources import Source
+from regiontensor.regions.sources import InMemory, Source
 from regiontensor.regions.values import Value, of_real, whole
 from regiontensor.runtime.plan import Plan
 
@@ -94,4 +94,4 @@ def _flat(memory: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _reading(flat: torch.Tensor) -> Contents:
-    return whole(Source(_SHARED, flat.shape, flat.dtype, flat))
+    return whole(Source(_SHARED, flat.shape, flat.dtype, InMemory(flat)))

@@ -21,17 +21,16 @@ from regiontensor.compat import (
     without_collection,
     without_subclasses,
 )
-from regiontensor.errors import CheckpointError, UnsupportedRegionOp
+from regiontensor.errors import CheckpointError
 from regiontensor.planning.destinations import Fresh
 from regiontensor.regions.deferred import all_blocks
-from regiontensor.regions.layout import Layout, row_major
+from regiontensor.regions.layout import CPU, Layout, row_major
 from regiontensor.regions.operations import tensors_in
 from regiontensor.regions.sources import Source, Unreadable, in_memory
-from regiontensor.regions.values import Value, is_named
+from regiontensor.regions.values import Value
 from regiontensor.runtime.plan import Plan
 from regiontensor.trace.coordinates import RegionBlock, region_blocks
 from regiontensor.trace.eager_types import EagerType, reported_class
-from regiontensor.trace.refusals import RefusedOperator, may_be_operator, recast
 from regiontensor.trace.storage import Storage as Storage
 from regiontensor.units import counted
 
@@ -44,7 +43,6 @@ FUNCTION_RULES: dict[Any, Rule] = {}
 OPERATOR_RULES: dict[OpOverload, Rule] = {}
 """For the ATen operators that all other calls arrive as."""
 
-CPU = torch.device("cpu")
 _META = torch.device("meta")
 _STRIDED = torch.strided
 _DEVICE = torch.ops.prim.device.default
@@ -89,7 +87,7 @@ class RegionTensor(torch.Tensor, metaclass=EagerType):
         layout = row_major(torch.Size(shape), dtype)
         if min(layout.shape, default=0) < 0:
             raise ValueError(f"The leaf {source!r} cannot have the shape {list(shape)}.")
-        return wrap(layout, Storage(Source(source, layout.shape, dtype, None)))
+        return wrap(layout, Storage(Source(source, layout.shape, dtype)))
 
     @property
     def blocks(self) -> list[RegionBlock]:
@@ -112,7 +110,7 @@ class RegionTensor(torch.Tensor, metaclass=EagerType):
             {'k'}
         """
         return {
-            source.name for block in all_blocks(current(self).blocks) for source in block.sources if is_named(source)
+            source.name for block in all_blocks(current(self).blocks) for source in block.sources if source.origin.named
         }
 
     def materialize(self, sources: Mapping[str, torch.Tensor] | None = None) -> torch.Tensor:
@@ -149,16 +147,11 @@ class RegionTensor(torch.Tensor, metaclass=EagerType):
         if len(types) > 1 and not all(issubclass(kind, torch.Tensor) for kind in types):
             return NotImplemented  # such as the dimensions of functorch.dim, which come back with plain calls
         keywords = keywords or {}
-        try:
-            with without_subclasses():
-                if (rule := FUNCTION_RULES.get(function)) is not None:
-                    if (result := rule(function, *arguments, **keywords)) is not NotImplemented:
-                        return result
-                return intercepted(function, *arguments, **keywords)
-        except RefusedOperator as refusal:
-            if may_be_operator(function):
-                raise
-            raise recast(refusal, UnsupportedRegionOp) from refusal.__cause__
+        with without_subclasses():
+            if (rule := FUNCTION_RULES.get(function)) is not None:
+                if (result := rule(function, *arguments, **keywords)) is not NotImplemented:
+                    return result
+            return intercepted(function, *arguments, **keywords)
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:  # type: ignore[override]
@@ -166,11 +159,8 @@ class RegionTensor(torch.Tensor, metaclass=EagerType):
             return NotImplemented  # another subclass, such as DTensor, unwraps itself first
         if operator is _DEVICE:
             return CPU
-        try:
-            with without_subclasses():
-                return cls._dispatch(operator, arguments, keywords or {})
-        except UnsupportedRegionOp as refusal:
-            raise recast(refusal, RefusedOperator) from refusal.__cause__
+        with without_subclasses():
+            return cls._dispatch(operator, arguments, keywords or {})
 
 
 class RegionParameter(RegionTensor):

@@ -8,11 +8,11 @@ import torch
 from regiontensor.algebra.nest import from_fields
 from regiontensor.errors import CheckpointError
 from regiontensor.regions.blocks import Contents
-from regiontensor.regions.layout import Layout, reach, with_layout
+from regiontensor.regions.layout import CPU, Layout, reach, with_layout
 from regiontensor.regions.operations import constant
 from regiontensor.regions.values import REAL, Value, filled, of_real
 from regiontensor.runtime.plan import Plan
-from regiontensor.trace.tensor import CPU, RegionTensor, current
+from regiontensor.trace.tensor import RegionTensor, current
 
 
 def value_of(tensor: object, name: str = REAL) -> Value:

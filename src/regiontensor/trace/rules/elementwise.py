@@ -11,13 +11,13 @@ from regiontensor.algebra.nest import CACHE_SIZE
 from regiontensor.compat import OpOverload, operator_path, out_parameters, parameters, without_out
 from regiontensor.regions.blocks import elementwise, then
 from regiontensor.regions.expressions import Expression, evaluate, flatten
-from regiontensor.regions.layout import Layout, broadcast, row_major
-from regiontensor.regions.operations import BoundOperator, Operation, Slot, cast, map_arguments
+from regiontensor.regions.layout import CPU, Layout, broadcast, row_major
+from regiontensor.regions.operations import BoundOperator, Kind, Operation, Slot, cast, map_arguments
 from regiontensor.regions.values import Value, dense
 from regiontensor.trace.rules.views import fit_output
 from regiontensor.trace.rules.writes import assign, check_fits, check_overlap
 from regiontensor.trace.strides import broadcast_shape, copied, iterated
-from regiontensor.trace.tensor import CPU, new
+from regiontensor.trace.tensor import new
 from regiontensor.trace.wrapping import captured, sample
 
 aten = torch.ops.aten
@@ -202,7 +202,8 @@ def _recipe(
         layout = iterated(operands[:: -1 if name == "rsub" else 1], dtype)
     on_tiles = partial(_ldexp, function) if name == "ldexp" else function if shape else partial(_as_tile, function)
     detail = ", ".join([argument.text for argument in described if isinstance(argument, _Scalar)])
-    return _Recipe(Operation(name, on_tiles, dtype, detail), layout, tuple(casts), exact)
+    kind = Kind.SERIAL if operator.overloadpacket is aten.ldexp else Kind.ARITHMETIC
+    return _Recipe(Operation(name, on_tiles, dtype, kind, detail), layout, tuple(casts), exact)
 
 
 def _as_tile(function: BoundOperator, *tensors: torch.Tensor) -> torch.Tensor:

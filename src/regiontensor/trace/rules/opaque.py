@@ -15,11 +15,11 @@ from regiontensor.compat import (
     structured_kernel,
     written_parameters,
 )
-from regiontensor.planning.buffers import temporary
 from regiontensor.regions.deferred import Call
 from regiontensor.regions.layout import Layout, is_dense, layout_of, reach, row_major
 from regiontensor.regions.operations import BoundOperator, Slot, constant, map_arguments, tensors_in
 from regiontensor.regions.values import Value, filled
+from regiontensor.runtime.buffers import temporary
 from regiontensor.trace.rules.views import fit_output
 from regiontensor.trace.rules.writes import assign, check_overlap
 from regiontensor.trace.tensor import Interception, RegionTensor, new

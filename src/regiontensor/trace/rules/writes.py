@@ -11,6 +11,7 @@ from regiontensor.algebra.split import without_limit
 from regiontensor.compat import OpOverload
 from regiontensor.errors import unsupported
 from regiontensor.regions.layout import (
+    CPU,
     Layout,
     Shape,
     broadcast,
@@ -24,7 +25,7 @@ from regiontensor.regions.operations import constant
 from regiontensor.regions.values import Value, filled
 from regiontensor.runtime.plan import Plan
 from regiontensor.trace.strides import broadcast_shape, copied
-from regiontensor.trace.tensor import CPU, RegionTensor, current, new, operator_rule, wrap
+from regiontensor.trace.tensor import RegionTensor, current, new, operator_rule, wrap
 from regiontensor.trace.wrapping import captured, sample
 
 aten = torch.ops.aten
