@@ -141,7 +141,7 @@ def fail_on_one(stage, entry, checkpoint):
         target["five"] = torch.zeros(2)
     error = mock.Mock(side_effect=OSError("the cause"))
     breakage = {
-        "reading": mock.patch("regiontensor.runtime.plan.Plan.execute", error),
+        "reading": mock.patch("regiontensor.runtime.pool.Pool.run", error),
         "exchanging": mock.patch("torch.Tensor.copy_", lambda to, x: error() if x.dtype == torch.uint8 else to),
     }
     try:

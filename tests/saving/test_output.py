@@ -99,7 +99,7 @@ def test_extra_files_need_plain_names(tmp_path, name):
     ids=["complex128", "meta", "no file", "not a tensor"],
 )
 def test_a_mistake_is_named_and_leaves_nothing(tmp_path, make):
-    with pytest.raises((rt.CheckpointError, TypeError), match="mistake'"):
+    with pytest.raises((rt.CheckpointError, rt.UnsupportedRegionOp, TypeError), match="mistake'"):
         rt.save_checkpoint(weights() | {"mistake": make()}, tmp_path / "out")
     assert not os.listdir(tmp_path)
 

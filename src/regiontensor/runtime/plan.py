@@ -16,6 +16,7 @@ from regiontensor.io.resources import core_count, memory_size
 from regiontensor.planning.batches import Batch, Needs, jobs
 from regiontensor.planning.schedule import Output, Schedule
 from regiontensor.planning.tasks import RUN
+from regiontensor.regions.layout import CPU
 from regiontensor.regions.sources import Extent, Source
 from regiontensor.runtime.buffers import bind
 from regiontensor.runtime.pool import Limits, Pool
@@ -174,7 +175,7 @@ class Plan:
         pool = self._pool(progress)
         pool.run()
         for device in self._gpus:
-            torch.cuda.current_stream(device).synchronize()
+            torch.accelerator.current_stream(device).synchronize()
         loaded = {name: pool.tensors[memory] for name, memory in self._schedule.memories.items()}
         if self._finish is not None:
             self._finish(loaded)
@@ -202,7 +203,7 @@ class Plan:
     @cached_property
     def _gpus(self) -> list[torch.device]:
         devices = {memory.device for memory in self._schedule.memories.values()} | self._schedule.locator.devices
-        return [device for device in devices if device.type == "cuda"]
+        return [device for device in devices if device != CPU]
 
     def _budget(self, nbytes: int) -> int:
         """Asking the system would take a tenth of a small load."""

@@ -57,7 +57,7 @@ class Pool:
     ) -> None:
         self.tensors, self._limits, self._finished = tensors, limits, finished
         self.results: dict[Call, list[torch.Tensor]] = {}
-        self._streams = [torch.cuda.current_stream(device) for device in gpus]
+        self._streams = [torch.accelerator.current_stream(device) for device in gpus]
         self._torch_threads = torch.get_num_threads()
         self._workers: dict[int, Worker] = {}
         self._changed = threading.Condition()
@@ -143,7 +143,7 @@ class Pool:
     def _serve(self, number: int) -> None:
         try:
             for stream in self._streams:
-                torch.cuda.set_stream(stream)
+                torch.accelerator.set_stream(stream)
             self._work(number)
         except BaseException as error:
             self._error, self._stopped = self._error or error, True
@@ -225,7 +225,7 @@ class Pool:
             self._start(*heapq.heappop(self._unadmitted))
 
     def _start(self, index: int, node: Node) -> None:
-        with torch.inference_mode(False):  # a call may write to its operands
+        with without_overrides(), torch.inference_mode(False):  # a call may write to its operands
             self.tensors.update({memory: temporary(memory.bounds.layout) for memory in node.arguments})
         self._unfinished[node] = 1  # until all its jobs are made
         size = sum([batch.nbytes for batch in node.batches]) // (_JOBS_A_THREAD * self._limits.threads)

@@ -27,9 +27,6 @@ def value_of(tensor: object, name: str = REAL) -> Value:
         raise TypeError(
             f"{name!r} is a {type(tensor).__name__} with no plain array of values. Convert it to one first."
         )
-    if not tensor.is_cpu:
-        # Worker threads fetch it a tile at a time, on streams that would not wait for this one.
-        torch.accelerator.current_stream(tensor.device).synchronize()
     return of_real(tensor.detach(), copy=False)
 
 
