@@ -111,7 +111,7 @@ def place_in(chance, like):
     return lambda flat: flat[5:-5].view(shape)[box].movedim(list(range(like.ndim)), order), prod(shape) + 10
 
 
-def check(seed, directory, elements):
+def check(seed, directory, elements, device="cpu"):
     chance, path = random.Random(seed), directory / "in.safetensors"
     expected = convert(seed, store(chance, path, elements))
     traced = convert(seed, rt.open_checkpoint(path))
@@ -124,18 +124,23 @@ def check(seed, directory, elements):
         sizes = [None, None, elements // 2 + 1, 3 * elements, 20 * elements]
         return {"threads": chance.choice([None, 1, 3, 7]), "buffer_size": chance.choice(sizes)}
 
-    loaded = rt.load(traced, **options())
+    loaded = rt.load(traced, device=device, **options())
     rt.save_checkpoint(traced, directory / "out", **options())
     saved = load_file(directory / "out" / "model.safetensors")
+    rt.save_checkpoint({name: each.to(device) for name, each in expected.items()}, directory / "real", **options())
+    from_real = load_file(directory / "real" / "model.safetensors")
     views, sizes = zip(*[place_in(chance, tensor) for tensor in expected.values()])
-    flats = [torch.full((size,), 77, dtype=tensor.dtype) for size, tensor in zip(sizes, expected.values())]
+    flats = [
+        torch.full((size,), 77, dtype=tensor.dtype, device=device) for size, tensor in zip(sizes, expected.values())
+    ]
     rt.load_into({name: view(flat) for name, view, flat in zip(expected, views, flats)}, traced, **options())
     for (name, tensor), view, flat in zip(expected.items(), views, flats):
-        assert first_difference(loaded[name], tensor) is None, f"load of {name}"
+        assert first_difference(loaded[name].cpu(), tensor) is None, f"load of {name}"
         assert first_difference(saved[name], tensor) is None, f"save of {name}"
-        surrounded = torch.full_like(flat, 77)
+        assert first_difference(from_real[name], tensor) is None, f"save of the real {name}"
+        surrounded = torch.full_like(flat, 77, device="cpu")
         view(surrounded).copy_(tensor)
-        assert first_difference(flat, surrounded) is None, f"load into {name}"
+        assert first_difference(flat.cpu(), surrounded) is None, f"load into {name}"
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -148,3 +153,9 @@ def test_with_the_means_for_large_tensors_on_small_ones(seed, tmp_path, monkeypa
     monkeypatch.setattr("regiontensor.planning.interleaving._WORTH_JOINING", 1)
     monkeypatch.setattr("regiontensor.runtime.kernels._WORTH_PAIRS", 1)
     check(seed, tmp_path, 8_000)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("seed", range(200, 350))
+def test_on_a_gpu(seed, tmp_path):
+    check(seed, tmp_path, 3_000_000 if seed % 10 == 0 else 100_000, "cuda")
