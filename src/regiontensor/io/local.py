@@ -4,7 +4,7 @@ import os
 import stat
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from regiontensor.errors import CheckpointError
@@ -17,7 +17,8 @@ from regiontensor.io.version import Version
 _FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 _DIRECT_SIZE = 2**20
 """Uncached reads of this size or more bypass the page cache."""
-_JUDGED_TOGETHER = 2**23
+_JUDGED_TOGETHER = 2**24
+"""Bytes that are taken to be cached if one page of them is."""
 _LONG_RUN = 2**15
 """From this length on, one system call for each run costs less than mapping its pages."""
 _FEW_RUNS = 16
@@ -68,7 +69,7 @@ class LocalFile(File):
 class LocalReader(Reader):
     def __init__(self, file: LocalFile) -> None:
         self.file = file
-        self._cached = range(0)
+        self._cached, self._read_some = range(0), _vector_reader()
 
     def __enter__(self) -> "LocalReader":
         try:
@@ -110,14 +111,12 @@ class LocalReader(Reader):
                 with suppress(OSError), system.bypassing_cache(self.descriptor):
                     if scatter(self._direct_pieces(position, position + length), buffers):
                         return
-        try:
-            self._read_buffered(position, position + length, buffers)
-        except OSError as error:
-            raise unreadable(self.file.name, error) from None
-
-    def _read_buffered(self, position: int, stop: int, buffers: Sequence[memoryview]) -> None:
+        stop = position + length
         while position < stop:
-            count = _read_some(self.descriptor, buffers[: system.VECTOR_LIMIT], position)
+            try:
+                count = self._read_some(self.descriptor, buffers[: system.VECTOR_LIMIT], position)
+            except OSError as error:
+                raise unreadable(self.file.name, error) from None
             position += count
             if position == stop:
                 return
@@ -171,14 +170,16 @@ class LocalReader(Reader):
 
 def _read_up_to(descriptor: int, position: int, length: int) -> bytes:
     data, done = memoryview(bytearray(length)), 0
-    while done < length and (count := _read_some(descriptor, [data[done:]], position + done)):
+    while done < length and (count := _vector_reader()(descriptor, [data[done:]], position + done)):
         done += count
     return bytes(data[:done])
 
 
-def _read_some(descriptor: int, buffers: Sequence[memoryview], position: int) -> int:
-    if hasattr(os, "preadv"):
-        return os.preadv(descriptor, buffers, position)
+def _vector_reader() -> Callable[[int, Sequence[memoryview], int], int]:
+    return getattr(os, "preadv", _seek_and_read)
+
+
+def _seek_and_read(descriptor: int, buffers: Sequence[memoryview], position: int) -> int:
     with open(descriptor, "rb", buffering=0, closefd=False) as stream:
         stream.seek(position)
         return stream.readinto(buffers[0])

@@ -4,6 +4,7 @@ import hashlib
 import os
 import time
 from collections.abc import Callable
+from operator import attrgetter
 
 from regiontensor.io import system
 
@@ -12,6 +13,7 @@ _WHOLE = 2**16
 _SAMPLES, _SAMPLE_LENGTH = 4, 4096
 """Few, since each can be a request on a mounted bucket."""
 _SECOND = 10**9
+_attributes = attrgetter("st_mode", "st_uid", "st_gid", "st_nlink")
 
 
 class Version:
@@ -55,10 +57,6 @@ class Version:
         for position in positions[1:]:  # Have them all in flight before waiting for the first.
             system.advise(descriptor, system.WILL_NEED, position, length)
         return hashlib.blake2b(b"".join([self._read(descriptor, position, length) for position in positions])).digest()
-
-
-def _attributes(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_mode, status.st_uid, status.st_gid, status.st_nlink
 
 
 def _wait_for_next_tick(status: os.stat_result) -> None:

@@ -22,7 +22,7 @@ from regiontensor.runtime.worker import Worker
 _CALLS_AT_ONCE = 2
 """Each runs on as many threads as in eager, since their number can change how a sum is rounded."""
 
-_JOBS_A_THREAD, _SMALLEST_JOB, _LARGEST_JOB = 12, 4 << 20, 32 << 20
+_JOBS_A_THREAD, _SMALLEST_JOB, _LARGEST_JOB = 8, 4 << 20, 64 << 20
 
 
 class Limits(NamedTuple):
@@ -60,8 +60,9 @@ class Pool:
         self._streams = [torch.accelerator.current_stream(device) for device in gpus]
         self._torch_threads = torch.get_num_threads()
         self._workers: dict[int, Worker] = {}
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
         """Guards all that follows."""
+        self._changed = threading.Condition(self._lock)
         self._uses = Counter([call for node in nodes for call in node.needs])
         self._blockers = {node: len(node.needs) + len(node.after) for node in nodes}
         self._followers: defaultdict[Node | Call, list[tuple[int, Node]]] = defaultdict(list)
@@ -148,7 +149,7 @@ class Pool:
         except BaseException as error:
             self._error, self._stopped = self._error or error, True
         finally:
-            with self._changed:
+            with self._lock:
                 self._changed.notify_all()
 
     def _work(self, number: int) -> None:
@@ -162,18 +163,18 @@ class Pool:
                     assert node.call is not None
                     with torch_threads(self._torch_threads):
                         self.results[node.call] = run_call(node.call, list(map(self.tensors.pop, node.arguments)))
-                    with self._changed:
+                    with self._lock:
                         self._finish(node)
                 else:
                     worker.run(job, self._needs)
-                    with self._changed:
+                    with self._lock:
                         if self._finished is not None and node.call is None:
                             self._finished(job.nbytes)
                         self._count_down(node)
 
     def _take(self, number: int) -> tuple[Node, Job | None, threading.Thread | None] | None:
         """A job or a call for the thread with this number, and a thread for it to start. None when it is to end."""
-        with self._changed:
+        with self._lock:
             while not self._stopped:
                 self._make_next()
                 if number >= self._allowed or not self._unfinished:
