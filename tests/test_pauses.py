@@ -1,6 +1,7 @@
 """A pause leaves the collector as it found it."""
 
 import gc
+import os
 import weakref
 
 import pytest
@@ -31,3 +32,13 @@ def test_a_long_pause_does_not_hide_young_garbage():
         cycle, many = weakref.ref(Cycle()), [[] for _ in range(100_000)]
     gc.collect(1)
     assert cycle() is None and many
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_that_is_forked_during_a_pause_collects():
+    with without_collection():
+        if not (child := os.fork()):
+            os._exit(int(gc.isenabled()))
+        assert not gc.isenabled()
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1

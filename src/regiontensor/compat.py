@@ -1,9 +1,10 @@
-"""Every private name of torch that this package leans on."""
+"""Every private name of torch that this package leans on, and its one setting of the interpreter."""
 
 import contextlib
 import ctypes
 import functools
 import gc
+import os
 import sys
 from collections.abc import Callable, Container, Iterator
 from types import FrameType
@@ -301,11 +302,24 @@ def _torch_library() -> ctypes.CDLL:
 
 @contextlib.contextmanager
 def without_collection() -> Iterator[None]:
-    """A full collection walks all that importing torch made, which takes longer than planning a whole model."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    """Pause the cycle collector in work that makes an object for each tensor. It would walk them again and again."""
+    if not gc.isenabled():
+        yield
+        return
     try:
+        _PAUSES.append(None)
+        gc.disable()
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        _end_pause()
+
+
+def _end_pause() -> None:
+    if _PAUSES:
+        _PAUSES.clear()
+        gc.enable()
+
+
+_PAUSES: list[None] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_end_pause)  # the thread that would have ended it is not in the child

@@ -25,7 +25,7 @@ VECTOR_LIMIT = 1024
 """The most buffers that one system call takes (IOV_MAX)."""
 
 HUGE_PAGE = 2 << 20
-_MOST_MAPPED = 16 << 20
+_LEAST_MAPPED, _MAPPED_TO_READ = 16 << 20, 8
 
 NORMAL, RANDOM, WILL_NEED = 0, 1, 3  # POSIX_FADV_*
 _DONT_NEED, _HUGE_PAGES, _COLLAPSE = 4, 14, 25  # MADV_*. Kernels before 6.1 refuse the last.
@@ -203,9 +203,10 @@ def gather_mapped(descriptor: int, positions: Positions, length: int, buffer: me
         runs_address, buffer_address = runs.ctypes.data, np.frombuffer(buffer, np.uint8, count * length).ctypes.data
         copy, process = _libc("process_vm_writev"), os.getpid()
         # The kernel maps the pages around each run too, and they count as our memory until they are dropped.
-        each = min(VECTOR_LIMIT, max(count * _MOST_MAPPED // extent, _MOST_MAPPED // HUGE_PAGE))
+        most = max(_LEAST_MAPPED, _MAPPED_TO_READ * count * length)
+        each = min(VECTOR_LIMIT, max(count * most // extent, most // HUGE_PAGE))
         for first in range(0, count, each):
-            if first and extent > _MOST_MAPPED:
+            if first and extent > most:
                 _libc("madvise")(address - start % PAGE, extent + start % PAGE, _DONT_NEED)
             batch = min(each, count - first)
             target = (ctypes.c_size_t * 2)(buffer_address + first * length, batch * length)
