@@ -152,6 +152,7 @@ def test_against_eager(seed, tmp_path):
 def test_with_the_means_for_large_tensors_on_small_ones(seed, tmp_path, monkeypatch):
     monkeypatch.setattr("regiontensor.planning.interleaving._WORTH_JOINING", 1)
     monkeypatch.setattr("regiontensor.runtime.kernels._WORTH_PAIRS", 1)
+    monkeypatch.setattr("regiontensor.planning.tasks._SHORT_ROW", 1)
     check(seed, tmp_path, 8_000)
 
 

@@ -35,6 +35,10 @@ class Reader(ABC):
         for index, position in enumerate(positions.tolist()):
             self.read(position, [buffer[index * length : (index + 1) * length]])
 
+    def scatter(self, position: int, length: int, places: Positions, buffer: memoryview) -> bool:
+        """Have the kernel put consecutive runs at `places` of `buffer`. False if it cannot: read and copy instead."""
+        return False
+
     def send(self, position: int, length: int, descriptor: int, offset: int) -> bool:
         """Have the kernel copy a range to `offset` of an open file. False if it cannot: read and write instead."""
         return False

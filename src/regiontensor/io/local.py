@@ -10,7 +10,7 @@ from contextlib import suppress
 from regiontensor.errors import CheckpointError
 from regiontensor.io import system
 from regiontensor.io.file import File, Positions, Reader, changed, missing
-from regiontensor.io.ranges import Bytes, gather_range, merge, scatter
+from regiontensor.io.ranges import Bytes, fill, gather_range, merge
 from regiontensor.io.version import Version
 
 # O_NONBLOCK only keeps a named pipe from hanging the call that would refuse it.
@@ -109,7 +109,7 @@ class LocalReader(Reader):
                 self._cached = range(position, position + _JUDGED_TOGETHER)
             else:
                 with suppress(OSError), system.bypassing_cache(self.descriptor):
-                    if scatter(self._direct_pieces(position, position + length), buffers):
+                    if fill(self._direct_pieces(position, position + length), buffers):
                         return
         stop = position + length
         while position < stop:
@@ -158,6 +158,10 @@ class LocalReader(Reader):
                     system.advise(self.descriptor, system.WILL_NEED, start, stop - start)
         for span in spans:
             gather_range(self, span, positions, length, buffer)
+
+    def scatter(self, position: int, length: int, places: Positions, buffer: memoryview) -> bool:
+        cached = self.is_cached(position, length * len(places))
+        return cached and system.read_scattered(self.descriptor, position, length, places, buffer)
 
     def send(self, position: int, length: int, descriptor: int, offset: int) -> bool:
         # The kernel copies a few pages at a time, and without readahead would wait for the disk at each.

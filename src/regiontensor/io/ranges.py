@@ -43,12 +43,16 @@ def gather_range(reader: Reader, span: Range, positions: Positions, length: int,
         return
     data = np.empty(span.stop - span.start, np.uint8)
     reader.read(span.start, [data.data])
-    run = np.dtype((np.void, length))
-    run_at_each_byte = np.ndarray(len(data) - length + 1, run, data, strides=(1,))
-    np.frombuffer(buffer, run, len(positions))[span.runs] = run_at_each_byte[positions[span.runs] - span.start]
+    runs = np.frombuffer(buffer, (np.void, length), len(positions))
+    runs[span.runs] = at_each_byte(data.data, length)[positions[span.runs] - span.start]
 
 
-def scatter(pieces: Iterator[Bytes], buffers: Sequence[memoryview]) -> bool:
+def at_each_byte(buffer: memoryview, length: int) -> NDArray[np.void]:
+    """Element `i` is the `length` bytes from byte `i` on."""
+    return np.ndarray(len(buffer) - length + 1, (np.void, length), buffer, strides=(1,))
+
+
+def fill(pieces: Iterator[Bytes], buffers: Sequence[memoryview]) -> bool:
     """Fill `buffers` from consecutive `pieces`, each used up before the next is asked for. False if they run out."""
     piece: Bytes | None = np.empty(0, np.uint8)
     for buffer in buffers:

@@ -13,7 +13,7 @@ from regiontensor.io import web
 from regiontensor.io.address import Address, connect
 from regiontensor.io.directory import Directory
 from regiontensor.io.file import File, changed
-from regiontensor.io.ranges import scatter
+from regiontensor.io.ranges import fill
 from regiontensor.io.remote import CONCURRENCY, Connection, RemoteDirectory, RemoteFile, public_name, request
 from regiontensor.io.spool import Spool
 
@@ -51,7 +51,7 @@ class StoredFile(RemoteFile):
         if self.copied:
             with self._spool.file(self.name, self._download).open() as reader:
                 return reader.read(start, buffers)
-        scatter(iter([np.frombuffer(self._range(start, stop), np.uint8)]), buffers)
+        fill(iter([np.frombuffer(self._range(start, stop), np.uint8)]), buffers)
 
     def _range(self, start: int, stop: int) -> bytes:
         data: bytes = request(self.name, lambda: self._connection.system.cat_file(self._path, start=start, end=stop))

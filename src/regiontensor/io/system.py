@@ -43,6 +43,7 @@ _SIGNATURES = {  # The result, then the parameters.
     "mmap": (_LONG, _POINTER, _SIZE, _INT, _INT, _INT, _LONG),
     "munmap": (_INT, _POINTER, _SIZE),
     "posix_fadvise": (_INT, _INT, _LONG, _LONG, _INT),
+    "preadv": (_LONG, _INT, _POINTER, _INT, _LONG),
     "preadv2": (_LONG, _INT, _POINTER, _INT, _LONG, _INT),
     "process_vm_writev": (_LONG, _INT, _POINTER, _SIZE, _POINTER, _SIZE, _SIZE),
     "sync_file_range": (_INT, _INT, ctypes.c_int64, ctypes.c_int64, _INT),
@@ -191,6 +192,22 @@ def bypassing_cache(descriptor: int) -> Iterator[None]:
         fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
 
 
+def _vectors(addresses: Positions, length: int) -> NDArray[np.uintp]:
+    vectors = np.empty((len(addresses), 2), np.uintp)
+    vectors[:, 0], vectors[:, 1] = addresses, length
+    return vectors
+
+
+def read_scattered(descriptor: int, position: int, length: int, places: Positions, buffer: memoryview) -> bool:
+    """`Reader.scatter`, by one system call for 1,024 runs. False if one stops short, for whatever reason."""
+    vectors = _vectors(places + np.frombuffer(buffer, np.uint8).ctypes.data, length)
+    for first in range(0, len(places), VECTOR_LIMIT):
+        batch = vectors[first : first + VECTOR_LIMIT]
+        if _libc("preadv")(descriptor, batch.ctypes.data, len(batch), position + first * length) != len(batch) * length:
+            return False
+    return True
+
+
 def gather_mapped(descriptor: int, positions: Positions, length: int, buffer: memoryview) -> bool:
     """`Reader.gather`, by one system call for 1,024 runs. False if the kernel refuses, or the file has shrunk."""
     start, count = int(positions.min()), len(positions)
@@ -198,8 +215,7 @@ def gather_mapped(descriptor: int, positions: Positions, length: int, buffer: me
     with _mapped(descriptor, start, start + extent) as address:
         if address is None:
             return False
-        runs = np.empty((count, 2), np.uintp)
-        runs[:, 0], runs[:, 1] = positions + (address - start), length
+        runs = _vectors(positions + (address - start), length)
         runs_address, buffer_address = runs.ctypes.data, np.frombuffer(buffer, np.uint8, count * length).ctypes.data
         copy, process = _libc("process_vm_writev"), os.getpid()
         # The kernel maps the pages around each run too, and they count as our memory until they are dropped.

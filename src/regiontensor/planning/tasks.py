@@ -13,11 +13,11 @@ from regiontensor.algebra.nest import Nest, count
 from regiontensor.io.file import File, Positions
 from regiontensor.planning.destinations import Memory
 from regiontensor.planning.programs import HOARDED, Program, program
-from regiontensor.planning.tiles import Input, Tiling, cut, tiling_of, transposes
+from regiontensor.planning.tiles import Input, Tiling, cut, rows_of, tiling_of, transposes
 from regiontensor.regions.blocks import Block
 from regiontensor.regions.layout import CPU
 from regiontensor.regions.rows import Rows
-from regiontensor.regions.sources import Extent, Origin
+from regiontensor.regions.sources import Extent, Origin, offsets_of
 
 TILE = 2 << 20
 """Bytes: a tile and its temporaries stay in the cache, and Python's share of its time is small."""
@@ -36,7 +36,7 @@ _MOST_TARGETS = 256
 _WORTH_A_TABLE = (1 << 12, 1 << 18)
 """Elements that pay for a table over one byte, and over two."""
 
-_LONG_ROW = 64 << 10
+_SHORT_ROW, _LONG_ROW = 1 << 10, 64 << 10
 
 
 class Own(Enum):
@@ -86,7 +86,7 @@ class Tile(NamedTuple):
 
 
 class Scatter(NamedTuple):
-    """Run `i` of the scratch buffer becomes run `places[i]` of those that lie end to end from byte `start` on."""
+    """The task's one transfer is cut into runs of `length` bytes, and run `i` goes to byte `start + places[i]`."""
 
     sink: Sink
     start: int
@@ -169,6 +169,9 @@ def tiled_tasks(group: list[Placed], tile_size: int) -> Iterator[Task]:
         if ordered := tiler.in_file_order(tile_size):
             yield from ordered
             continue
+        if len(group) == 1 and (scattered := tiler.scattered()):
+            yield from scattered
+            continue
         nests = [placed[2].nest]
         if len(group) == 1 and tiler.is_regular and not tiler.gathers:
             nests.clear()
@@ -232,6 +235,20 @@ class _Tiler:
                     fetches.append(_Fetch(order, transfer, access.fetched * itemsize, itemsize, tile, read))
             yield tile, fetches
 
+    def scattered(self) -> list[Task]:
+        """Tasks that read ranges of a file and scatter their rows, if the block only rearranges long rows."""
+        found, itemsize = [], self._program.itemsize
+        if self._direct is None or self._whole.in_place or rows_of(self._whole, _SHORT_ROW // itemsize) is None:
+            return []
+        for tile, [fetch] in self.tiles(self._nest):
+            if (rows := rows_of(tile.tiling, 1)) is None:
+                return []
+            fetch.transfer.targets.append((Own.SCRATCH, 0, fetch.nbytes))
+            length, places = tile.tiling.shape[-1] * itemsize, offsets_of(rows, itemsize)
+            scatter = Scatter(self._sink, tile.start * itemsize, length, places)
+            found.append(Task([fetch.transfer], [], fetch.nbytes, fetch.nbytes, scatter=scatter))
+        return found
+
     def in_file_order(self, tile_size: int) -> list[Task]:
         """Tasks that read shuffled rows in the order of the file, and then scatter them. None for any other block."""
         if type(rows := self._direct) is not Rows or not self._whole.in_place:
@@ -248,7 +265,7 @@ class _Tiler:
             transfer = Transfer(rows.file, position, length, starts, [(Own.SCRATCH, 0, size)])
             if (np.diff(starts) == length).all():
                 transfer = transfer._replace(position=position + int(starts[0]), length=size, offsets=None)
-            scatter = Scatter(self._sink, self._nest.starts[0] * itemsize, length, places)
+            scatter = Scatter(self._sink, self._nest.starts[0] * itemsize, length, places * length)
             found.append(Task([transfer], [], size, size, scatter=scatter))
         return found
 

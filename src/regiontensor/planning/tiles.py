@@ -109,6 +109,19 @@ def tiling_of(loops: tuple[Loop, ...], inputs: tuple[Input, ...]) -> Tiling:
     return Tiling(shape, strides, size, accesses, in_place and dense, any(access.flips for access in accesses))
 
 
+def rows_of(tiling: Tiling, shortest: int) -> Repeats | None:
+    """If its one read is a range that holds each row once: the loops of the destination, in the order of that range."""
+    [access], reach = tiling.accesses, 1
+    loops = sorted(zip(access.strides, tiling.shape, tiling.strides))
+    if access.repeats or access.flips or loops[0] != (1, tiling.shape[-1], 1) or tiling.shape[-1] < shortest:
+        return None
+    for stride, length, _ in loops:
+        if stride != reach:
+            return None
+        reach *= length
+    return tuple([(length, stride) for _, length, stride in reversed(loops[1:])])
+
+
 def _access(shape: tuple[int, ...], steps: list[int], source: Input) -> Access:
     run, lowest, flips, strides = 1, 0, [], [0] * len(shape)
     outer = sorted([axis for axis, step in enumerate(steps) if step], key=lambda axis: -abs(steps[axis]))

@@ -46,14 +46,14 @@ class Extent(Origin, frozen=True):
 
     def runs(self, address: int, repeats: Repeats, itemsize: int) -> tuple[int, Positions | None]:
         """The position of the first run in the file. If there are more, also the distance of each from there."""
-        return self.position + address * itemsize, _offsets(repeats, itemsize) if repeats else None
+        return self.position + address * itemsize, offsets_of(repeats, itemsize) if repeats else None
 
     def files(self, shape: Shape) -> list[tuple[File, Shape]]:
         return [(self.file, shape)]
 
 
 @lru_cache(256)
-def _offsets(repeats: Repeats, itemsize: int) -> Positions:
+def offsets_of(repeats: Repeats, itemsize: int) -> Positions:
     return expand(0, repeats) * itemsize
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from regiontensor.io.file import File, Reader
+from regiontensor.io.ranges import at_each_byte
 from regiontensor.io.system import PAGE
 from regiontensor.planning.batches import Job, Needs
 from regiontensor.planning.destinations import Memory, Window
@@ -65,6 +66,11 @@ class Worker:
             window.output.write(window.position, self._bytes(Own.STAGING, 0, job.nbytes), window.rows, window.pitch)
 
     def _run(self, task: Task, readers: _Readers) -> None:
+        if task.scatter:
+            (sink, start, length, places), [transfer] = task.scatter, task.transfers
+            whole = self._bytes(sink, start, int(places.max()) + length)
+            if transfer.offsets is None and readers[transfer.file].scatter(transfer.position, length, places, whole):
+                return
         targets = [[self._bytes(*target) for target in transfer.targets] for transfer in task.transfers]
         kernels = [self._bind(tile, task.repeats) for tile in task.tiles]
         for turn, repeat in enumerate(task.repeats):
@@ -76,10 +82,9 @@ class Worker:
             for kernel, moving in kernels:
                 kernel.run(moving[turn])
         if task.scatter:
-            sink, start, length, places = task.scatter
-            run = np.dtype((np.void, length))
-            runs = np.frombuffer(self._bytes(sink, start, length * (int(places.max()) + 1)), run)
-            runs[places] = np.frombuffer(targets[0][0], run)
+            at_each_byte(whole, task.scatter.length)[places] = np.frombuffer(
+                targets[0][0], (np.void, task.scatter.length)
+            )
 
     def _bytes(self, sink: Sink, offset: int, length: int) -> memoryview:
         """`offset` counts from the start of the storage."""
