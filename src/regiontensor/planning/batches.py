@@ -145,7 +145,9 @@ def signature(block: Block) -> Hashable | None:
     for source in sources:
         if type(origin := source.origin) is Rows:
             return None
-        reads.append((source.dtype, sources.index(source), origin.file.gap if type(origin) is Extent else None))
+        reads.append(
+            (source.dtype, sources.index(source), source.slices, origin.file.gap if type(origin) is Extent else None)
+        )
     return nest.loops, nest.starts[1:], expression, tuple(reads)
 
 
@@ -158,6 +160,8 @@ def _sharing_reads(blocks: list[Placed], tile_size: int) -> Iterator[tuple[list[
         largest = 0, 0, 0
         for source, (start, length) in zip(sources, spans):
             itemsize = source.dtype.itemsize
+            if source.slices:
+                length += sum([(each - 1) * abs(step) for each, step in source.slices])
             if type(extent := source.origin) is Extent and length * itemsize > largest[2]:
                 largest = id(extent.file), extent.position + start * itemsize, length * itemsize
         ordered.append((*largest, points * placed[1].itemsize, placed))

@@ -1,20 +1,28 @@
 """From the sources that blocks name to places that can be read: a range of a file, or memory."""
 
+import dataclasses
+from collections import Counter
 from collections.abc import Mapping
+from functools import cache
 from math import prod
 from typing import NoReturn
 
 import torch
+from msgspec.structs import replace
 
 from regiontensor.algebra.join import compose
-from regiontensor.algebra.nest import coalesce, span, strided
+from regiontensor.algebra.nest import Nest, coalesce, span, strided
 from regiontensor.algebra.split import without_limit
 from regiontensor.errors import CheckpointError, unsupported
 from regiontensor.io.file import File
-from regiontensor.regions.blocks import Block, Contents
-from regiontensor.regions.deferred import Result
+from regiontensor.planning.narrowing import LONGEST_SLICE, narrowed
+from regiontensor.regions.blocks import Block, Contents, share_reads
+from regiontensor.regions.deferred import Call, Result, in_dependency_order
+from regiontensor.regions.expressions import Expression, Operand, substitute
 from regiontensor.regions.layout import row_major
 from regiontensor.regions.sources import Extent, InMemory, Source, Unbound
+
+_MOST_REPEATED, _MOST_READS = 8, 32
 
 
 class Absent(File):
@@ -31,10 +39,18 @@ class Absent(File):
 
 
 class Locator:
-    """Rewrites blocks until no source's origin has chunks."""
+    """Rewrites blocks, and the calls behind them, until no source's origin has chunks.
 
-    def __init__(self, leaves: Mapping[str, Source]) -> None:
-        self._leaves = leaves
+    If it `narrows`, blocks compute the results of reductions that they read, from the slices that those depend on.
+    """
+
+    def __init__(self, leaves: Mapping[str, Source], narrows: bool = True) -> None:
+        self._leaves, self._narrows = leaves, narrows
+        self._calls: dict[Call, Call] = {}
+        self._seen: set[Call] = set()
+        self._sliced = cache(lambda source, slices: replace(source, slices=slices))
+        self._narrowed: dict[Source, Contents | None] = {}
+        self._uses: Counter[Source] = Counter()
         self._parts: dict[Source, Source | Contents] = {}
         self.absent: list[Absent] = []
         self.devices: set[torch.device] = set()
@@ -50,13 +66,26 @@ class Locator:
 
     def _locate(self, block: Block) -> list[Block]:
         blocks = [block]
-        for read, source in enumerate(block.sources):
+        for read, source in reversed(list(enumerate(block.sources))):  # a read may turn into several
             if source not in self._parts:
                 self._parts[source] = self._resolve(source)
             parts = self._parts[source]
+            if isinstance(parts, Source) and type(parts.origin) is Result:
+                parts = self._narrow(parts, parts.origin, block, read) or parts
             if parts is not source:
                 blocks = [piece for block in blocks for piece in _redirect(block, read, parts)]
         return blocks
+
+    def _narrow(self, source: Source, result: Result, block: Block, read: int) -> Contents | None:
+        """Each block that reads a narrowed result computes it again, so there is a limit."""
+        if not (self._narrows and result.call.reduction):
+            return None
+        if source not in self._narrowed:
+            self._narrowed[source] = narrowed(result.call, result.index, self._sliced)
+        if prod(result.call.arguments[0].layout.shape) <= LONGEST_SLICE * source.shape[0] or source.shape[0] > 1:
+            self._uses[source] += prod([length for length, steps in block.nest.loops if steps[1 + read]])
+        is_cheap = self._uses[source] <= _MOST_REPEATED * source.shape[0] and len(block.sources) <= _MOST_READS
+        return self._narrowed[source] if is_cheap else None
 
     def _resolve(self, source: Source) -> Source | Contents:
         name, shape, dtype, origin = source.name, source.shape, source.dtype, source.origin
@@ -67,8 +96,13 @@ class Locator:
                 nest = coalesce(strided(chunk.shape, (start, strides), (0, chunk.strides)))
                 blocks.append(Block(nest, (Source(name, chunk.shape, dtype, chunk.origin),)))
             return Contents(self.locate(blocks), prod(shape), dtype)
+        if type(origin) is Result:
+            self.met_calls = True
+            for call in in_dependency_order([origin.call], self._seen):
+                arguments = [each._replace(blocks=self.locate(each.blocks)) for each in call.arguments]
+                self._calls[call] = dataclasses.replace(call, arguments=arguments) if arguments else call
+            return Source(name, shape, dtype, Result(self._calls[origin.call], origin.index))
         if type(origin) is not Unbound:
-            self.met_calls |= type(origin) is Result
             if type(origin) is InMemory:
                 self.devices.add(origin.flat.device)
             return source
@@ -89,7 +123,19 @@ def _redirect(block: Block, read: int, parts: Source | Contents) -> list[Block]:
     if isinstance(parts, Source):
         return [Block(nest, (*sources[:read], parts, *sources[read + 1 :]), expression)]
     return [
-        Block(piece, (*sources[:read], *part.sources, *sources[read + 1 :]), expression)
+        _substituted(piece, sources, read, part, expression)
         for part in parts.near(span(nest, 1 + read))
         for piece in without_limit(compose, nest, 1 + read, part.nest)
     ]
+
+
+def _substituted(nest: Nest, outer: tuple[Source, ...], read: int, part: Block, expression: Expression | None) -> Block:
+    """`nest` has the reads of `part` in the place of `read`."""
+    sources = (*outer[:read], *part.sources, *outer[read + 1 :])
+    if part.expression is None:
+        return Block(nest, sources, expression)
+    nest, distinct, reads = share_reads(nest, (), sources)
+    stop = read + len(part.sources)
+    before, after = ([Operand(None, (each,)) for each in some] for some in (reads[:read], reads[stop:]))
+    operands = (*before, Operand(part.expression, reads[read:stop]), *after)
+    return Block(nest, distinct, substitute(expression, operands, len(distinct)))

@@ -77,6 +77,7 @@ class Schedule:
 
     def _add(self, outputs: list[Output], after: list[Node]) -> list[Node]:
         """Gives the nodes that write `outputs`."""
+        locate = self.locator.locate
         plain: list[Piece] = []
         pieces: dict[tuple[Call, ...], list[Piece]] = {(): plain}
         staged: dict[tuple[Call, ...], list[Staged]] = {(): []}
@@ -85,7 +86,7 @@ class Schedule:
             if type(destination) is FileRange:
                 layout, end, target, _, _ = bounds_of(row_major(shape, dtype))
                 size = end // dtype.itemsize
-                contents = Contents(self._checked(name, value.blocks_at(layout.strides), target), size, dtype)
+                contents = Contents(self._checked(name, locate(value.blocks_at(layout.strides)), target), size, dtype)
                 if self.locator.met_calls:
                     for needs, part in by_calls(destination, contents):
                         staged.setdefault(needs, []).append(part)
@@ -107,7 +108,7 @@ class Schedule:
             blocks = value.blocks_at(layout.strides, layout.offset)
             if layout.conjugate or layout.negative:
                 blocks = through_flags(blocks, layout)
-            blocks = self._checked(name, blocks, target if ordered else None)
+            blocks = self._checked(name, locate(blocks), target if ordered else None)
             if self.locator.met_calls and calls_of(blocks):
                 for block in blocks:
                     pieces.setdefault(calls_of([block]), []).append((memory, dtype, [block]))
@@ -137,8 +138,7 @@ class Schedule:
         self.nodes.append(Node(batches(pieces, self._tile_size), needs, after, call, memories))
 
     def _checked(self, name: str, blocks: list[Block], target: Nest | None) -> list[Block]:
-        """The located blocks, once it is certain that they write each address of `target` exactly once."""
-        blocks = self.locator.locate(blocks)
+        """`blocks`, once it is certain that they write each address of `target` exactly once."""
         nests = [block.nest for block in blocks]
         if target and (nests, target) != self._last_checked and not covers(nests, target):
             missing = count(target) - sum(count(block.nest) for block in blocks)

@@ -46,7 +46,10 @@ def tabulated(
     }
     dtypes, slow = [*reads, *[operation.dtype for operation, _ in instructions]], [False] * len(reads)
     for operation, inputs in instructions:
-        keys.append(frozenset().union(*[keys[register] for register in inputs]))
+        # A reduction depends on whole slices, which are no key.
+        keys.append(
+            frozenset([-1] * (operation.kind is Kind.REDUCTION)).union(*[keys[register] for register in inputs])
+        )
         narrow = any(dtypes[register].is_floating_point and dtypes[register].itemsize == 1 for register in inputs)
         # Torch also reads floats of one byte an element at a time.
         is_slow = operation.kind is Kind.SERIAL or (narrow and operation.kind is not Kind.BITCAST)

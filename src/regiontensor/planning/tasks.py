@@ -203,7 +203,12 @@ class _Tiler:
             code = program(expression, dtypes, dtype, bisect(_WORTH_A_TABLE, count(nest)), tuple(moving))
         self._program = code
         self._extents = [each.origin if isinstance(each.origin, Extent) else None for each in self._sources]
-        inputs = tuple([Input(own.itemsize, at.file.gap if at else None) for own, at in zip(dtypes, self._extents)])
+        inputs = tuple(
+            [
+                Input(each.dtype.itemsize, at.file.gap if at else None, each.slices)
+                for each, at in zip(self._sources, self._extents)
+            ]
+        )
         self._whole = whole = tiling_of(nest.loops, inputs)
         self.is_regular = not any(type(at) is Rows or at.file.remote for at in self._extents if at)
         self._direct = self._extents[0] if code.copies and is_addressable(sink) else None
@@ -217,12 +222,14 @@ class _Tiler:
             tile_size *= 4  # runs that go straight into place need not fit the cache
         most = _MOST_WORKING * code.itemsize
         self.limits = inputs, code.itemsize, max(tile_size * most // max(self._working, most), 1)
+        if any(source.slices for source in inputs):  # codes and their scales are cut alike, and so share their reads
+            self.limits = inputs, torch.float32.itemsize, tile_size
 
     def tiles(self, nest: Nest, steps: tuple[int, ...] = ()) -> Iterator[_Fetching]:
         steps = steps or (0,) * len(nest.starts)
         for starts, loops in (piece for series in cut(nest, *self.limits) for piece in series.nests()):
             tiling = tiling_of(loops, self.limits[0])
-            tile = Tile(self._sink, starts[0], tiling, self._program, [], steps, self._working * tiling.size)
+            tile = Tile(self._sink, starts[0], tiling, self._program, [], steps, self._working * tiling.largest)
             fetches = []
             for read, (source, extent, access) in enumerate(zip(self._sources, self._extents, tiling.accesses)):
                 address, itemsize = starts[1 + read] + access.lowest, source.dtype.itemsize

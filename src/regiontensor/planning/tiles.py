@@ -18,6 +18,8 @@ class Input(NamedTuple):
     gap: int | None
     """The widest gap, in bytes, to read through. None if the source is in memory."""
 
+    slices: Repeats = ()
+
 
 class Access(NamedTuple):
     """How a tile gets one of its reads, in elements: it fetches runs, one after another, and views them."""
@@ -44,6 +46,8 @@ class Tiling(NamedTuple):
     """Whether the runs of the one read, laid end to end, are the destination."""
 
     flips: bool
+    largest: int
+    """The elements of its largest value, which are more than `size` where it reduces slices."""
 
 
 class Series(NamedTuple):
@@ -75,11 +79,20 @@ def cut(nest: Nest, inputs: tuple[Input, ...], itemsize: int, budget: int, most:
     sizes = [
         access.fetched * source.itemsize * (source.gap is not None) for access, source in zip(tiling.accesses, inputs)
     ]
-    cost = max([*sizes, sum(sizes) // _READS_AT_ONCE, tiling.size * itemsize])
+    # Slices are never cut, so a read that takes just one cannot get smaller.
+    sliced = {
+        column: prod(access.shape) * itemsize
+        for column, (access, source) in enumerate(zip(tiling.accesses, inputs), 1)
+        if source.slices and any(loop.steps[column] for loop in nest.loops)
+    }
+    sizes = [
+        0 if source.slices and read not in sliced else size for read, (size, source) in enumerate(zip(sizes, inputs), 1)
+    ]
+    cost = max([*sizes, sum(sizes) // _READS_AT_ONCE, tiling.size * itemsize, *sliced.values()])
     if cost <= budget or tiling.size == 1:
         return (Series(nest, 1, (0,) * len(nest.starts)),)
     # Cutting the outermost loop of the largest read keeps its runs long, and reads none of its bytes twice.
-    column = 1 + sizes.index(max(sizes)) if any(sizes) else 0
+    column = max(sliced, key=sliced.__getitem__) if sliced else 1 + sizes.index(max(sizes)) if any(sizes) else 0
     axes = sorted(range(len(nest.loops)), key=lambda axis: -abs(nest.loops[axis].steps[column]))
     # But where that loop is the destination's innermost, a tile keeps enough of it to fill whole cache lines.
     fewest = _TRANSPOSED_RUN if axes[0] == len(axes) - 1 > 0 else 1
@@ -105,8 +118,9 @@ def tiling_of(loops: tuple[Loop, ...], inputs: tuple[Input, ...]) -> Tiling:
     )
     size = prod(shape)
     in_place = [(access.fetched, access.strides, access.flips) for access in accesses] == [(size, strides, ())]
+    largest = max([size, *[prod(access.shape) for access in accesses]])
     dense = 1 + sum([(length - 1) * stride for length, stride in zip(shape, strides)]) == size
-    return Tiling(shape, strides, size, accesses, in_place and dense, any(access.flips for access in accesses))
+    return Tiling(shape, strides, size, accesses, in_place and dense, any(access.flips for access in accesses), largest)
 
 
 def rows_of(tiling: Tiling, shortest: int) -> Repeats | None:
@@ -123,6 +137,7 @@ def rows_of(tiling: Tiling, shortest: int) -> Repeats | None:
 
 
 def _access(shape: tuple[int, ...], steps: list[int], source: Input) -> Access:
+    shape, steps = (*[length for length, _ in source.slices], *shape), [step for _, step in source.slices] + steps
     run, lowest, flips, strides = 1, 0, [], [0] * len(shape)
     outer = sorted([axis for axis, step in enumerate(steps) if step], key=lambda axis: -abs(steps[axis]))
     while outer and (source.gap is None or (abs(steps[outer[-1]]) - run) * source.itemsize <= source.gap):
@@ -133,7 +148,7 @@ def _access(shape: tuple[int, ...], steps: list[int], source: Input) -> Access:
             lowest += (shape[axis] - 1) * steps[axis]
             flips.append(axis)
     # Runs are fetched in the destination's order, so that they can often go straight there.
-    outer.sort()
+    outer = outer if source.slices else sorted(outer)
     fetched = run
     for axis in reversed(outer):
         strides[axis] = fetched

@@ -138,19 +138,19 @@ def elementwise(operation: Operation, operands: Sequence[list[Block]], size: int
         for nest, sources, bound in earlier:
             for block in contents.meeting(nest, 0):
                 for piece in join(nest, 0, block.nest):
-                    piece, distinct, reads = _share_reads(piece, sources, block.sources)
+                    piece, distinct, reads = share_reads(piece, sources, block.sources)
                     paired.append((piece, distinct, (*bound, Operand(block.expression, reads))))
             check_size(len(paired), BLOCK_LIMIT)
     return [Block(nest, sources, apply(operation, bound)) for nest, sources, bound in paired]
 
 
-def _share_reads(
+def share_reads(
     nest: Nest, old: tuple[Source, ...], new: tuple[Source, ...]
 ) -> tuple[Nest, tuple[Source, ...], tuple[int, ...]]:
     """Drop each new read that repeats an old one. Gives the nest, its sources, and where each new read now is."""
     sources = old + new
     check_size(len(sources), READ_LIMIT)
-    if set(old).isdisjoint(new):
+    if old and set(old).isdisjoint(new):
         return nest, sources, tuple(range(len(old), len(sources)))
     columns = list(zip(sources, nest.starts[1:], *[loop.steps[1:] for loop in nest.loops]))
     kept = list(range(len(old))) + [

@@ -10,6 +10,7 @@ import torch
 from regiontensor.errors import user_line
 from regiontensor.regions.blocks import Block, Contents, run
 from regiontensor.regions.layout import Layout, reach
+from regiontensor.regions.reductions import Reduction
 from regiontensor.regions.sources import Origin, Source
 
 
@@ -34,6 +35,8 @@ class Call:
     line: str = field(default_factory=user_line)
     promotion: torch.dtype | None = None
     """The default dtype of tracing, if the call promotes its integers to that. It may be another when the call runs."""
+
+    reduction: Reduction | None = None
 
     @property
     def nbytes(self) -> int:

@@ -61,3 +61,15 @@ def evaluate(instructions: Iterable[Instruction], reads: Iterable[Any]) -> list[
     for operation, inputs in instructions:
         registers.append(operation.function(*[registers[register] for register in inputs]))
     return registers
+
+
+@lru_cache(CACHE_SIZE)
+def substitute(expression: Expression | None, operands: tuple[Operand, ...], read_count: int) -> Expression | None:
+    """`expression` of `read_count` new reads, with `operands[k]` in the place of its old read `k`."""
+    registers, reads = list(operands), tuple(range(read_count))
+    for operation, inputs in flatten(expression, len(operands)):
+        registers.append(Operand(apply(operation, tuple([registers[register] for register in inputs])), reads))
+    result = registers[-1]
+    if result.reads != reads:  # the operand itself, with its reads renumbered
+        return substitute(result.expression, tuple([Operand(None, (read,)) for read in result.reads]), read_count)
+    return result.expression

@@ -85,6 +85,7 @@ class Kind(Enum):
     BITCAST = auto()
     RESIZE = auto()  # a bitcast that changes the size of elements
     CONSTANT = auto()
+    REDUCTION = auto()  # over the slices that its reads take
     CHECK = auto()  # it gives its operand, or raises
 
 

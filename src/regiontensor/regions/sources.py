@@ -13,7 +13,7 @@ from regiontensor.io.file import File, Positions
 from regiontensor.regions.layout import Layout, Shape
 
 Repeats = tuple[tuple[int, int], ...]
-"""The `(length, step)` loops that lead from run to run, in elements."""
+"""Loops of `(length, step)`, in elements."""
 
 
 class Origin(msgspec.Struct, frozen=True, gc=False):
@@ -113,6 +113,9 @@ class Source(msgspec.Struct, eq=False, gc=False):
     origin: Origin = Unbound()
     views: Mapping[str, Layout] | None = None
     """Where a file stores views of a shared storage, the source is that storage and these are its named tensors."""
+
+    slices: Repeats = ()
+    """In a plan, a read may take a slice for each point: these loops, from its address on. A reduction uses them up."""
 
 
 def in_memory(name: str, tensor: torch.Tensor) -> Source:

@@ -13,6 +13,7 @@ from regiontensor.planning.tables import Table, for_pairs
 from regiontensor.planning.tasks import Tile
 from regiontensor.regions.layout import CPU, RAW, Shape, in_order
 from regiontensor.regions.operations import BoundOperator, Kind, Slot
+from regiontensor.regions.reductions import Reduce
 from regiontensor.runtime.buffers import Buffers
 from regiontensor.runtime.storing import is_transposed, store_transposed
 
@@ -83,6 +84,9 @@ class Kernel:
         """The register and the geometry of the result. `own` is the destination's, if steps can write there."""
         operation, function = step.operation, step.operation.function
         operands, geometry = [register for register, _ in values], _geometry_for(*[each for _, each in values])
+        if isinstance(function, Reduce):
+            rank = len(function.lengths)
+            geometry = _geometry_for((geometry[0][rank:] or (1,), geometry[1][rank:] or (1,)))
         if operation.kind in (Kind.BITCAST, Kind.CONSTANT) and self._moving.isdisjoint(operands):
             return self._view(function, *operands), values[0][1] if values else geometry
         # A lone element may be taken as 0-d, and then torch would resize `out`, or see a partial overlap.
@@ -169,7 +173,7 @@ def _geometry_for(*operands: Geometry) -> Geometry:
     shape = tuple(map(max, zip((1,) * rank, *[(1,) * (rank - len(own)) + own for own, _ in operands])))
     order = [*reversed(range(rank))]
     for own, strides in operands:
-        if own == shape and all(strides):
+        if own == shape and all(stride or length == 1 for length, stride in zip(own, strides)):
             order.sort(key=strides.__getitem__)
             break
     return shape, in_order(shape, torch.uint8, order).strides

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from regiontensor.algebra.nest import coalesce, select
+from regiontensor.algebra.nest import Loop, Nest, coalesce, select
 from regiontensor.compat import torch_threads, without_collection, without_overrides
 from regiontensor.errors import UnsupportedRegionOp
 from regiontensor.io.file import File
@@ -131,7 +131,8 @@ class Plan:
         for nest, sources, _ in (block for blocks in self._schedule.blocks for block in blocks):
             for column, source in enumerate(sources, 1):
                 if isinstance(source.origin, Extent):
-                    starts, loops = coalesce(select(nest, [column]))
+                    starts, loops = select(nest, [column])
+                    starts, loops = coalesce(Nest(starts, (*loops, *[Loop(n, (step,)) for n, step in source.slices])))
                     moving = tuple([loop for loop in loops if loop.steps[0]])
                     regions.add((source.origin, source.dtype.itemsize, starts, moving))
         return sum(itemsize * prod([loop.length for loop in loops]) for _, itemsize, _, loops in regions)
