@@ -35,6 +35,26 @@ def int4_by_group(weight):
     return {"codes": codes[:, ::2] | codes[:, 1::2] << 4, "scale": scale.half(), "zero": zero.to(torch.uint8)}
 
 
+def _e2m1(scaled):
+    """The nearest of FP4's values, two to a byte."""
+    edges = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0])
+    codes = (torch.bucketize(scaled.abs(), edges).to(torch.uint8) | (scaled < 0).to(torch.uint8) << 3).flatten(1)
+    return codes[:, ::2] | codes[:, 1::2] << 4
+
+
+def mxfp4(weight):
+    groups = weight.float().view(len(weight), -1, 32)
+    exponent = (groups.abs().amax(-1, keepdim=True).log2().floor() - 2).clamp(-127, 127)
+    return {"codes": _e2m1(groups / exponent.exp2()), "scale": (exponent + 127).to(torch.uint8)}
+
+
+def nvfp4(weight):
+    groups = weight.float().view(len(weight), -1, 16)
+    overall = weight.abs().max().float().clamp(min=1e-12) / (448 * 6)
+    scale = (groups.abs().amax(-1, keepdim=True) / 6 / overall).clamp(2**-9, 448).to(FP8)
+    return {"codes": _e2m1(groups / (scale.float() * overall)), "scale": scale, "overall": overall}
+
+
 def each(quantise):
     """The conversion that quantises every matrix."""
 

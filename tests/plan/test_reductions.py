@@ -51,9 +51,34 @@ BEFORE = [
 ]
 
 
-@settings(max_examples=int(os.environ.get("REGIONTENSOR_EXAMPLES", 400)))
-@given(st.data())
-def test_against_eager_on_random_shards(tmp_path_factory, data):
+EDGES = torch.tensor([-2.0, -0.0, 0.0, 1.0, 2.5])
+SELECTIONS = [
+    lambda x, y, dim: x.sort(dim),
+    lambda x, y, dim: x.sort(dim=dim, descending=True, stable=True),
+    lambda x, y, dim: x.topk(-(-x.shape[dim] // 2), dim),
+    lambda x, y, dim: x.topk(1, dim, False, False),
+    lambda x, y, dim: x.gather(dim, y.argsort(dim)),
+    lambda x, y, dim: x.gather(dim, y.argmax(dim, True)[:1]),
+    lambda x, y, dim: x.gather(dim, torch.zeros_like(y, dtype=torch.int64).repeat_interleave(2, dim)),
+    lambda x, y, dim: EDGES.gather(0, (x > 0).long().flatten()),
+    lambda x, y, dim: torch.bucketize(x.contiguous(), EDGES, right=bool(dim)),
+    lambda x, y, dim: torch.bucketize(x.contiguous(), EDGES.flip(0), out_int32=True),
+    lambda x, y, dim: torch.bucketize(x.contiguous(), y.flatten()[:3].contiguous()),
+    lambda x, y, dim: torch.searchsorted(y.contiguous(), x[..., :5].contiguous(), side="right"),
+    lambda x, y, dim: torch.searchsorted(y.sort().values.contiguous(), x.contiguous()),
+    lambda x, y, dim: torch.frexp(x + 0.0),
+    lambda x, y, dim: torch.maximum(x, y),
+    lambda x, y, dim: x.clone().clamp_(max=y.amin(dim, True)),
+    lambda x, y, dim: torch.minimum(x.amin(dim), torch.zeros(())),
+    lambda x, y, dim: torch.clamp(x, -y[..., :1], y.flip(0)),
+    lambda x, y, dim: torch.clamp(x, torch.tensor(-1.0), torch.tensor(2.0)),
+]
+EXAMPLES = settings(max_examples=int(os.environ.get("REGIONTENSOR_EXAMPLES", 300)))
+
+
+def check_shards(data, directory, function):
+    """`function` takes two operands with many ties, and gives a tensor or several."""
+
     def draw(*choices):
         return data.draw(st.sampled_from(choices))
 
@@ -61,20 +86,14 @@ def test_against_eager_on_random_shards(tmp_path_factory, data):
     dtype = draw(torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int8)
     picks = torch.randint(len(values), (2, *shape), generator=torch.Generator().manual_seed(draw(*range(9))))
     tensors = dict(zip("xy", (values if dtype.is_floating_point else values.nan_to_num(7, 9)).to(dtype)[picks].clone()))
-    before, magnitudes, reduce, keepdim = draw(*BEFORE), draw(False, True), draw(*REDUCTIONS), draw(False, True)
-    dim = draw(-1, 0, 1, None, *[(0, -1), (1, -1)] * (reduce in REDUCTIONS[:5]))
+    before, magnitudes = draw(*BEFORE), draw(False, True)
 
     def convert(x, y):
-        operand = before(x, y)
-        operand = operand.abs() if magnitudes and operand.dtype != torch.bool else operand
-        operand = operand.char() if operand.dtype == torch.bool and "arg" in reduce.__name__ else operand
-        own = dim if operand.ndim == 3 or not isinstance(dim, tuple) else (0, 1)
-        results = reduce(operand) if dim is None else reduce(operand, dim=own, keepdim=keepdim)
-        results = list(results) if isinstance(results, tuple) else [results]
-        return [*results, operand * results[0]] if keepdim or dim is None else results
+        operands = [each.char() if each.dtype == torch.bool else each for each in (before(x, y), before(y, x))]
+        results = function(*[each.abs() if magnitudes else each for each in operands])
+        return [results] if isinstance(results, torch.Tensor) else results
 
-    path = tmp_path_factory.getbasetemp() / "reduced.safetensors"
-    save_file({name: tensor.clone() for name, tensor in tensors.items()}, path)
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, path := directory / "operands.safetensors")
     leaves = {name: rt.RegionTensor.leaf(name, shape, dtype) for name in tensors}
     expected = convert(**tensors)
     boxes = [data.draw(shard_boxes(tensor.shape)) for tensor in expected]
@@ -82,9 +101,31 @@ def test_against_eager_on_random_shards(tmp_path_factory, data):
         patch.setattr("regiontensor.planning.narrowing.LONGEST_SLICE", draw(1 << 16, 50))
         shards = {str(n): tensor[boxes[n]] for n, tensor in enumerate(convert(**rt.open_checkpoint(path)))}
         loaded = rt.load(shards, buffer_size=draw(None, 20_000))
+        rt.save_checkpoint(shards, directory / "saved", overwrite=True, sync=False, buffer_size=draw(None, 20_000))
+        saved = load_file(directory / "saved" / "model.safetensors")
         for n, (tensor, lazy) in enumerate(zip(expected, convert(**leaves))):
             assert first_difference(loaded[str(n)], tensor[boxes[n]]) is None
+            assert first_difference(saved[str(n)], tensor[boxes[n]]) is None
             assert first_difference(lazy.materialize(tensors), tensor) is None
+
+
+@EXAMPLES
+@given(st.data(), st.sampled_from(REDUCTIONS), st.sampled_from([-1, 0, 1, None, (0, -1), (1, 0)]), st.booleans())
+def test_reductions_on_random_shards(tmp_path_factory, data, reduce, dim, keepdim):
+    dim = dim[1] if isinstance(dim, tuple) and reduce not in REDUCTIONS[:5] else dim
+
+    def function(x, y):
+        results = reduce(x) if dim is None else reduce(x, dim=dim, keepdim=keepdim)
+        results = list(results) if isinstance(results, tuple) else [results]
+        return [*results, x * results[0]] if keepdim or dim is None else results
+
+    check_shards(data, tmp_path_factory.getbasetemp(), function)
+
+
+@EXAMPLES
+@given(st.data(), st.sampled_from(SELECTIONS), st.sampled_from([-1, 0, 1]))
+def test_selections_on_random_shards(tmp_path_factory, data, select, dim):
+    check_shards(data, tmp_path_factory.getbasetemp(), lambda x, y: select(x, y, dim))
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +137,7 @@ def weight(tmp_path_factory):
     return real, rt.open_checkpoint(path)["w"]
 
 
-@pytest.mark.parametrize("name", ["fp8_by_tensor", "fp8_by_row", "fp8_by_block", "int4_by_group"])
+@pytest.mark.parametrize("name", ["fp8_by_tensor", "fp8_by_row", "fp8_by_block", "int4_by_group", "mxfp4", "nvfp4"])
 def test_a_quantiser_gives_eagers_bits(weight, name, tmp_path):
     expected, traced = map(QUANTISERS[name], weight)
     rt.save_checkpoint(traced, tmp_path)
@@ -104,12 +145,37 @@ def test_a_quantiser_gives_eagers_bits(weight, name, tmp_path):
         assert not any(first_difference(results[key], tensor) for key, tensor in expected.items())
 
 
-@pytest.mark.parametrize("name", ["fp8_by_row", "fp8_by_block", "int4_by_group"])
+@pytest.mark.parametrize("name", ["fp8_by_row", "fp8_by_block", "int4_by_group", "mxfp4"])
 def test_a_shard_reads_its_rows_once_for_codes_and_scales(weight, name):
     traced = QUANTISERS[name](weight[1])
     shard = {key: tensor[256:768] if len(tensor) == 2000 else tensor[2:6] for key, tensor in traced.items()}
     plan = rt.RemapLoadPlanner(shard, allow_deferred=False).plan()
     assert plan.bytes_read == 512 * 2048 * 2
+
+
+@pytest.mark.parametrize("name", ["fp8_by_row", "fp8_by_block", "int4_by_group", "mxfp4"])
+@pytest.mark.parametrize("buffer_size", [None, 4 << 20])
+def test_a_save_reads_once_for_codes_and_scales(weight, name, buffer_size):
+    traced = QUANTISERS[name](weight[1])
+    outputs = [(key, value_of(tensor), FileRange(key, 0)) for key, tensor in traced.items()]
+    assert Plan(outputs, buffer_size=buffer_size).bytes_read == weight[0].nbytes
+
+
+@pytest.mark.parametrize("function", SELECTIONS[:7] + SELECTIONS[8:10] + SELECTIONS[11:])
+def test_a_shard_of_a_selection_reads_its_rows(weight, function):
+    result = function(weight[1], weight[1] * 2, -1)
+    result = result if isinstance(result, torch.Tensor) else result[1]
+    rows = 2 if function is SELECTIONS[17] else 1  # its bounds come from the other end
+    assert rt.RemapLoadPlanner({"shard": result[:100]}).plan().bytes_read <= 1.05 * rows * 100 * 2048 * 2
+
+
+@pytest.mark.parametrize("zeros", [[0.0, -0.0], [-0.0, 0.0], [-0.0, 0.0, -1.0], [1.0, -1.0]])
+@pytest.mark.parametrize("reduce", [torch.max, torch.amin, lambda x: x.aminmax()[1]])
+def test_the_sign_of_a_zero_that_is_the_largest_of_a_whole_tensor(zeros, reduce):
+    real = torch.tensor(zeros).repeat(100_001)
+    traced = reduce(rt.RegionTensor.leaf("x", real.shape, real.dtype))
+    assert rt.RemapLoadPlanner({"x": traced}).plan().deferred[0].nbytes < 1000
+    assert first_difference(traced.materialize({"x": real}), reduce(real)) is None
 
 
 def test_a_maximum_over_a_whole_tensor_streams(weight):
@@ -118,9 +184,7 @@ def test_a_maximum_over_a_whole_tensor_streams(weight):
     assert plan.bytes_read == 2 * weight[0].nbytes and [each.nbytes < 1000 for each in plan.deferred] == [True]
 
 
-@pytest.mark.parametrize(
-    "reduce", [lambda w: w.sum(1), lambda w: w.amax(0), lambda w: w.max(), lambda w: w.abs().argmax(0)]
-)
+@pytest.mark.parametrize("reduce", [lambda w: w.sum(1), lambda w: w.amax(0), lambda w: w.abs().argmax(0)])
 def test_what_depends_on_the_order_stays_whole(weight, reduce):
     [deferred] = rt.RemapLoadPlanner({"w": reduce(weight[1])}).plan().deferred
     assert deferred.nbytes > weight[0].nbytes

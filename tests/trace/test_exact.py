@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import regiontensor as rt
 from regiontensor.testing import assert_matches_eager, first_difference, random_tensor
-from regiontensor.trace.rules.elementwise import EXACT
+from regiontensor.trace.rules.exactness import EXACT, EXTREMES
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
@@ -23,8 +23,9 @@ def calls(names, arguments):
 
 
 UNARY = [
-    *calls("neg abs reciprocal exp log sqrt tanh sign floor ceil trunc round", "a"),
-    *calls("isnan relu bitwise_not logical_not", "a"),
+    *calls("neg abs reciprocal exp log log2 sqrt tanh sign floor ceil trunc round", "a"),
+    *calls("isnan relu bitwise_not logical_not signbit nan_to_num", "a"),
+    "torch.nan_to_num(a, 0.3, 1e30, -0.0)",
     *("torch.pow(a, 2)", "torch.pow(a, 3)", "torch.pow(a, 0.5)", "torch.pow(a, 2.0)", "torch.pow(a, 3.0)"),
     *("torch.clamp(a, -0.0, 0.0)", "torch.clamp(a, 0.0, -0.0)", "torch.clamp(a, -2, 3)", "torch.clamp(a, 2, 1)"),
     *(
@@ -35,7 +36,7 @@ UNARY = [
 ]
 POWERS = ["torch.exp2(a)", "torch.pow(2, a)"]
 BINARY = [
-    *calls("add sub rsub mul div eq ne lt le gt ge maximum minimum", "a, b"),
+    *calls("add sub rsub mul div eq ne lt le gt ge copysign maximum minimum", "a, b"),
     *(f"torch.logical_{name}(a, b)" for name in ("and", "or", "xor")),
     *(f"torch.bitwise_{name}(a, b)" for name in ("and", "or", "xor", "left_shift", "right_shift")),
     *(f"torch.{name}(a, nonzero(b))" for name in ("floor_divide", "remainder", "fmod")),
@@ -44,6 +45,7 @@ BINARY = [
     *(
         "torch.masked_fill(a, b > 1, 3)",
         "torch.clamp(a, b)",
+        "torch.clamp(a, b, -b)",
         "torch.clamp_max(a, b)",
         "torch.ldexp(a, b.int() % 300 - 150)",
     ),
@@ -96,7 +98,7 @@ def check(source, a, b=None, a_view="a", b_view="b"):
     traced = function(symbolic(a), symbolic(b) if isinstance(b, torch.Tensor) else b)
     boxes = [(...,), (..., slice(1, None, 2)), (..., 1), (..., slice(3, 10)), (-1,) * expected.ndim]
     plan = rt.RemapLoadPlanner({str(box): traced[box] for box in boxes}).plan()
-    if plan.deferred:
+    if plan.deferred and not any(f".{name}(" in source for name in EXTREMES):  # those ask eager about ties
         return False
     for box, loaded in zip(boxes, plan.execute().values()):
         index = first_difference(loaded, expected[box])
@@ -110,9 +112,14 @@ def test_every_exact_operation_is_tried():
 
 
 @pytest.mark.parametrize("source", POWERS)
-def test_powers_stay_blocks_only_where_every_byte_agrees(source):
+def test_powers_stay_blocks_only_on_whole_numbers_or_where_every_byte_agrees(source):
     assert check(source, many(torch.uint8), a_view="a.float() - 127")
-    assert not check(source, many(torch.int16), a_view="a.float() - 127")
+    for dtype in FLOATS:
+        assert check(source, many(torch.int16), a_view=f"a.to({dtype}) - 127")
+        assert check(source, many(dtype), a_view="(a.floor() - torch.tensor(2.0)).clamp(-2000, 2000)")
+        for fraction in "a", "a.floor() - 0.5", "a.ceil() * torch.tensor(0.3)", "a.round().clamp(min=0.3)":
+            assert not check(source, many(dtype), a_view=fraction)
+    assert not check("torch.pow(3, a)", many(torch.float32), a_view="a.floor()")
     for dtype, scale in itertools.product(FLOATS, (1, 0.013)):
         check(source, many(torch.int8), a_view=f"a.to({dtype}) * {scale}")
 

@@ -50,7 +50,7 @@ def request(
         slices: Whether the reader reads only the box asked for. If it loads the whole chunk, fewer boxes are better.
         limit: The bytes of the largest staged box.
     """
-    locator, limit = Locator(leaves, narrows=False), min(limit, _SLICE) if slices else limit
+    locator, limit = Locator(leaves), min(limit, _SLICE) if slices else limit
     placed = []
     for _, value, destination in outputs:
         assert isinstance(destination, torch.Tensor)

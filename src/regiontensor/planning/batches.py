@@ -1,6 +1,6 @@
 """Grouping blocks into batches, whose tasks are made only as they are about to run."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import pairwise
 from operator import itemgetter
@@ -25,7 +25,7 @@ from regiontensor.planning.tasks import (
 )
 from regiontensor.regions.blocks import Block
 from regiontensor.regions.rows import Rows
-from regiontensor.regions.sources import Extent
+from regiontensor.regions.sources import Extent, Origin
 
 _SMALL = 256 << 10
 
@@ -33,11 +33,11 @@ Piece = tuple[Sink, torch.dtype, list[Block]]
 
 
 class Job(NamedTuple):
-    """Tasks for one thread. With a `window`, they fill the staging buffer, which then goes there."""
+    """Tasks for one thread. With `windows`, they fill the staging buffer, whose parts then go there in turn."""
 
     tasks: list[Task]
     nbytes: int
-    window: Window | None = None
+    windows: Sequence[Window] = ()
 
 
 class Needs(NamedTuple):
@@ -52,7 +52,7 @@ class Needs(NamedTuple):
         for task in job.tasks:
             if task.scratch > scratch or task.working > working:
                 scratch, working = max(scratch, task.scratch), max(working, task.working)
-        return Needs(scratch, max(staging, job.nbytes) if job.window else staging, working)
+        return Needs(scratch, max(staging, job.nbytes) if job.windows else staging, working)
 
 
 class Batch(NamedTuple):
@@ -127,10 +127,11 @@ def batches(pieces: Iterable[Piece], tile_size: int) -> list[Batch]:
     batch = Batch(partial(direct_tasks, runs), sum(map(itemgetter(2), runs)))
     found = [batch.kept() if batch.nbytes <= _SMALL * len(runs) else batch] if runs else []
     for group, nbytes in _sharing_reads(others, tile_size):
-        key = signature(group[0][2]) if len(group) == 1 else None
-        key = key and (key, group[0][1], is_addressable(group[0][0]))
+        is_small = nbytes <= min(_SMALL, tile_size) * len(group)
+        key = None if is_small else signature([block for _, _, block in group])
+        key = key and (key, *[(dtype, is_addressable(sink)) for sink, dtype, _ in group])
         batch = Batch(partial(_tiled, group, tile_size), nbytes, key)
-        found.append(batch.kept() if nbytes <= min(_SMALL, tile_size) * len(group) else batch)
+        found.append(batch.kept() if is_small else batch)
     return found
 
 
@@ -138,17 +139,18 @@ def _tiled(group: list[Placed], tile_size: int, size: int) -> Iterator[Task]:
     return tiled_tasks(group, tile_size)
 
 
-def signature(block: Block) -> Hashable | None:
-    """All that decides how `block` is cut and read. None if that takes a table of rows."""
-    nest, sources, expression = block
-    reads = []
-    for source in sources:
-        if type(origin := source.origin) is Rows:
-            return None
-        reads.append(
-            (source.dtype, sources.index(source), source.slices, origin.file.gap if type(origin) is Extent else None)
-        )
-    return nest.loops, nest.starts[1:], expression, tuple(reads)
+def signature(blocks: Sequence[Block]) -> Hashable | None:
+    """All that decides how `blocks` are cut and read. None if that takes a table of rows."""
+    key: list[object] = []
+    numbers: dict[Origin, int] = {}
+    for nest, sources, expression in blocks:
+        key += nest.loops, nest.starts[1:], expression
+        for source in sources:
+            if type(origin := source.origin) is Rows:
+                return None
+            gap = origin.file.gap if type(origin) is Extent else None
+            key.append((source.dtype, numbers.setdefault(origin, len(numbers)), source.slices, gap))
+    return tuple(key)
 
 
 def _sharing_reads(blocks: list[Placed], tile_size: int) -> Iterator[tuple[list[Placed], int]]:

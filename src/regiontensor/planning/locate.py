@@ -15,7 +15,7 @@ from regiontensor.algebra.nest import Nest, coalesce, span, strided
 from regiontensor.algebra.split import without_limit
 from regiontensor.errors import CheckpointError, unsupported
 from regiontensor.io.file import File
-from regiontensor.planning.narrowing import LONGEST_SLICE, narrowed
+from regiontensor.planning.narrowing import LONGEST_SLICE, Load, narrowed
 from regiontensor.regions.blocks import Block, Contents, share_reads
 from regiontensor.regions.deferred import Call, Result, in_dependency_order
 from regiontensor.regions.expressions import Expression, Operand, substitute
@@ -41,11 +41,12 @@ class Absent(File):
 class Locator:
     """Rewrites blocks, and the calls behind them, until no source's origin has chunks.
 
-    If it `narrows`, blocks compute the results of reductions that they read, from the slices that those depend on.
+    With `load`, it narrows too: blocks compute the results of reductions that they read, from the slices that those
+    depend on. `load` runs a reduction whole, in the rare case that its slices cannot decide.
     """
 
-    def __init__(self, leaves: Mapping[str, Source], narrows: bool = True) -> None:
-        self._leaves, self._narrows = leaves, narrows
+    def __init__(self, leaves: Mapping[str, Source], load: Load | None = None) -> None:
+        self._leaves, self._load = leaves, load
         self._calls: dict[Call, Call] = {}
         self._seen: set[Call] = set()
         self._sliced = cache(lambda source, slices: replace(source, slices=slices))
@@ -78,10 +79,10 @@ class Locator:
 
     def _narrow(self, source: Source, result: Result, block: Block, read: int) -> Contents | None:
         """Each block that reads a narrowed result computes it again, so there is a limit."""
-        if not (self._narrows and result.call.reduction):
+        if not (self._load and result.call.slicing):
             return None
         if source not in self._narrowed:
-            self._narrowed[source] = narrowed(result.call, result.index, self._sliced)
+            self._narrowed[source] = narrowed(result.call, result.index, self._sliced, self._load)
         if prod(result.call.arguments[0].layout.shape) <= LONGEST_SLICE * source.shape[0] or source.shape[0] > 1:
             self._uses[source] += prod([length for length, steps in block.nest.loops if steps[1 + read]])
         is_cheap = self._uses[source] <= _MOST_REPEATED * source.shape[0] and len(block.sources) <= _MOST_READS

@@ -1,6 +1,7 @@
-"""The result of a reduction as blocks, so that a shard or a tile of it reads only the slices that it depends on."""
+"""The result of a reduction or a selection as blocks, so that a tile reads only the slices that it depends on."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from math import prod
 
@@ -11,11 +12,11 @@ from regiontensor.algebra.split import TooFragmented, check_size, divide, with_c
 from regiontensor.regions.blocks import Block, Contents, elementwise, then
 from regiontensor.regions.deferred import Argument, Call
 from regiontensor.regions.expressions import Expression
-from regiontensor.regions.layout import Layout, Shape, reach, row_major
+from regiontensor.regions.layout import CPU, Layout, Shape, broadcast, reach, row_major
 from regiontensor.regions.operations import BoundOperator, Kind, Operation
-from regiontensor.regions.reductions import Reduce, Reducer
+from regiontensor.regions.reductions import Reduce, Reducer, Reduction, Select, Selection, largest_magnitude
 from regiontensor.regions.sources import Repeats, Source
-from regiontensor.regions.values import transfer
+from regiontensor.regions.values import Value, of_real, transfer
 
 LONGEST_SLICE = 1 << 16
 """Elements. A tile holds whole slices."""
@@ -23,6 +24,7 @@ LONGEST_SLICE = 1 << 16
 _FARTHEST = 1 << 22
 """Elements from the first of a slice to its last. Beyond that, a tile would read a little of each of many pages."""
 
+_WIDE = (torch.float32, torch.float64)
 _MOST_COMBINED = 64
 _MOST_READS = 16
 
@@ -30,54 +32,111 @@ Sliced = Callable[[Source, Repeats], Source]
 """Gives the same source for the same slices, so that equal reads can be told."""
 
 
-def narrowed(call: Call, index: int, sliced: Sliced) -> Contents | None:
-    """The storage of a result of the reduction `call`, whose operand is located. None if it must run whole."""
-    assert call.reduction is not None
-    dimensions, reducer = call.reduction.dimensions, call.reduction.reducers[index]
-    [(layout, _, blocks)], result = call.arguments, call.results[index]
-    size, slices = prod(result.shape), row_major(tuple([layout.shape[each] for each in dimensions]), layout.dtype)
-    length = prod(slices.shape)
-    in_any_order = reducer.in_any_order is not None and (
-        reducer.in_order is None or not layout.dtype.is_floating_point or all(map(_has_no_sign, blocks))
-    )
-    is_row = all(layout.strides[each] == stride or own == 1 for each, own, stride in zip(dimensions, *slices[:2]))
-    # With one result, eager divides the row among its threads.
-    if not (in_any_order or (reducer.in_order and is_row and size > 1)) or layout.negative:
-        return None
-    if length > LONGEST_SLICE and size > 1:
-        return None
-    # The operand is laid out so that each slice lies in one run, and the runs lie in the order of the results.
-    kept = [each for each in range(len(layout.shape)) if each not in dimensions]
-    outer = result.strides if len(result.shape) == len(kept) else [result.strides[each] for each in kept]
-    strides = dict(zip(dimensions, slices.strides)) | {each: stride * length for each, stride in zip(kept, outer)}
-    view = transfer(layout, tuple([strides[each] for each in sorted(strides)]), 0)
-    assert view is not None
+Load = Callable[[Value], torch.Tensor]
+
+
+def narrowed(call: Call, index: int, sliced: Sliced, load: Load) -> Contents | None:
+    """The storage of a result of `call`, whose operands are located. None if it must run whole."""
     try:
-        blocks = Contents(blocks, layout.offset + reach(layout), layout.dtype).read(view)
-        if sum([count(block.nest) for block in blocks]) != size * length:  # the plan will say that some are unwritten
-            return None
-        reduce = partial(_reduction, call.name, reducer, not in_any_order, result.dtype)
-        parts = [part for block in blocks for part in _parts(block, min(length, LONGEST_SLICE), reduce, sliced)]
-        if size == 1 and (len(parts) > 1 or length > LONGEST_SLICE):
-            return _in_two_steps(call, parts, reducer, result)
-        if sum([count(part.nest) for part in parts]) == size:
-            return Contents(parts, size, result.dtype)
-        return _combined(parts, reducer, size, result.dtype) if in_any_order else None
+        if isinstance(call.slicing, Selection):
+            return _selected(call, call.slicing, index, sliced)
+        return call.slicing and _reduced(call, call.slicing, index, sliced, load)
     except TooFragmented:
         return None
 
 
+def _reduced(call: Call, reduction: Reduction, index: int, sliced: Sliced, load: Load) -> Contents | None:
+    dimensions, reducer = reduction.dimensions, reduction.reducers[index]
+    [(layout, _, blocks)], result = call.arguments, call.results[index]
+    size, slices = prod(result.shape), row_major(tuple([layout.shape[each] for each in dimensions]), layout.dtype)
+    length, is_magnitude = prod(slices.shape), all(map(_has_no_sign, blocks))
+    may_tie = reducer.in_order is not None and layout.dtype.is_floating_point and not is_magnitude
+    in_any_order = reducer.in_any_order is not None and (not may_tie or size == 1)
+    is_row = all(layout.strides[each] == stride or own == 1 for each, own, stride in zip(dimensions, *slices[:2]))
+    # With one result, eager divides the row among its threads.
+    if not (in_any_order or (reducer.in_order and is_row and size > 1)) or (length > LONGEST_SLICE and size > 1):
+        return None
+    if size == 1 and may_tie and length <= LONGEST_SLICE:
+        return None
+    outer = list(result.strides)
+    for each in dimensions if len(outer) < len(layout.shape) else ():
+        outer.insert(each, 0)
+    reduce = partial(_reduction, call.name, reducer, not in_any_order, is_magnitude, result.dtype)
+    pieces = _slices(_value(call.arguments[0]), dimensions, outer, sliced)
+    parts = [part for block, lengths in pieces for part in then([block], reduce(lengths))]
+    if size == 1 and (len(parts) > 1 or length > LONGEST_SLICE):
+        whole = Value(result, replace(call, slicing=None).contents(index))
+        return _in_two_steps(call, parts, reducer, result, partial(load, whole) if may_tie else None)
+    if sum([count(part.nest) for part in parts]) == size:
+        return Contents(parts, size, result.dtype)
+    return _combined(parts, reducer, size, result.dtype) if in_any_order else None
+
+
+def _selected(call: Call, selection: Selection, index: int, sliced: Sliced) -> Contents | None:
+    values, result = list(map(_value, call.arguments)), call.results[index]
+    operand = values.pop(selection.operand)
+    dimension, length = selection.dimension % len(result.shape), operand.shape[selection.dimension]
+    if length > LONGEST_SLICE:
+        return None
+    # An index may be smaller than what it gathers from, and one row of edges may serve all values.
+    shape = (*result.shape[:dimension], 1, *result.shape[dimension + 1 :])
+    slices = row_major(shape if len(operand.shape) > 1 else (1,), result.dtype)
+    own = dimension if len(operand.shape) > 1 else 0
+    operand = operand.box([0] * len(slices.shape), (*slices.shape[:own], length, *slices.shape[own + 1 :]))
+    pieces = _slices(operand, (own,), slices.strides, sliced)
+    if sum([count(block.nest) for block, _ in pieces]) != prod(slices.shape):
+        return None
+    if not values:
+        positions = torch.arange(result.shape[dimension], device=CPU).view(-1, *[1] * (len(shape) - 1 - dimension))
+        values.append(of_real(positions.expand(result.shape), copy=False))
+    size, blocks = prod(result.shape), list[Block]()
+    others = _written(values[0], result.strides)
+    for block, lengths in pieces:
+        spread = Value(broadcast(slices, result.shape), Contents([block], prod(slices.shape), result.dtype))
+        operation = _selection(call.name, Select(selection.functions[index], lengths, result.dtype))
+        blocks += elementwise(operation, [spread.contents.read(_view(spread, result.strides)), others], size)
+    return Contents(blocks, size, result.dtype)
+
+
+def _value(argument: Argument) -> Value:
+    layout = argument.layout
+    return Value(layout, Contents(argument.blocks, layout.offset + reach(layout), layout.dtype))
+
+
+def _view(value: Value, strides: Shape) -> Nest:
+    view = transfer(value.layout, strides, 0)
+    assert view is not None
+    return view
+
+
+def _written(value: Value, strides: Shape) -> list[Block]:
+    """Like `blocks_at`, but it adds no call. A whole call is left to say that some elements were never written."""
+    blocks = value.contents.read(_view(value, strides))
+    if value.layout.negative or sum([count(block.nest) for block in blocks]) != prod(value.shape):
+        raise TooFragmented
+    return blocks
+
+
+def _slices(value: Value, dimensions: Shape, outer: Sequence[int], sliced: Sliced) -> list[tuple[Block, Shape]]:
+    """Blocks that give a slice along `dimensions`, or a part of one, at each address by the strides `outer`."""
+    slices = row_major(tuple([value.shape[each] for each in dimensions]), value.dtype)
+    length, inner = prod(slices.shape), dict(zip(dimensions, slices.strides))
+    # The operand is laid out so that each slice lies in one run, and the runs lie in the order of the results.
+    blocks = _written(value, tuple([inner.get(each, stride * length) for each, stride in enumerate(outer)]))
+    return [part for block in blocks for part in _parts(block, min(length, LONGEST_SLICE), sliced)]
+
+
 def _has_no_sign(block: Block) -> bool:
-    """Whether it gives magnitudes, among which there is no negative zero."""
+    """Whether it gives magnitudes, among which there is no negative zero. A cast to two bytes may give NaN a sign."""
     expression: Expression | None = block.expression
-    while expression and expression.operation.kind is Kind.CAST and expression.operation.dtype.is_floating_point:
+    while expression and expression.operation.kind is Kind.CAST and expression.operation.dtype in _WIDE:
         expression = expression.operands[0].expression
     function = expression and expression.operation.function
     return isinstance(function, BoundOperator) and function.operator is torch.ops.aten.abs.default
 
 
-def _parts(block: Block, length: int, reduce: Callable[[Shape], Operation], sliced: Sliced) -> Iterator[Block]:
-    """Blocks that each reduce the part that `block` has of some runs of `length` addresses."""
+def _parts(block: Block, length: int, sliced: Sliced) -> Iterator[tuple[Block, Shape]]:
+    """The part that `block` has of each run of `length` addresses, with the shape of that part."""
     check_size(len(block.sources), _MOST_READS)
     for nest, inner in _split(block.nest, length):
         loops = [tuple([(each.length, each.steps[1 + read]) for each in inner]) for read in range(len(block.sources))]
@@ -85,7 +144,7 @@ def _parts(block: Block, length: int, reduce: Callable[[Shape], Operation], slic
         for source in sources:
             check_size(prod([each for each, step in source.slices if step]), LONGEST_SLICE)
             check_size(sum([(each - 1) * abs(step) for each, step in source.slices]), _FARTHEST)
-        yield from then([Block(nest, sources, block.expression)], reduce(tuple([each.length for each in inner])))
+        yield Block(nest, sources, block.expression), tuple([each.length for each in inner])
 
 
 @lru_cache(CACHE_SIZE)
@@ -103,10 +162,19 @@ def _split(nest: Nest, length: int) -> list[tuple[Nest, list[Loop]]]:
 
 
 @lru_cache(CACHE_SIZE)
-def _reduction(name: str, reducer: Reducer, in_order: bool, dtype: torch.dtype, lengths: Shape) -> Operation:
+def _reduction(
+    name: str, reducer: Reducer, in_order: bool, is_magnitude: bool, dtype: torch.dtype, lengths: Shape
+) -> Operation:
     function = reducer.in_order if in_order else reducer.in_any_order
     assert function is not None
+    if is_magnitude and function is torch.amax and dtype.is_floating_point:
+        function = largest_magnitude
     return Operation(name, Reduce(function, lengths, in_order, dtype), dtype, Kind.REDUCTION)
+
+
+@lru_cache(CACHE_SIZE)
+def _selection(name: str, select: Select) -> Operation:
+    return Operation(name, select, select.dtype, Kind.SELECTION)
 
 
 @lru_cache(CACHE_SIZE)
@@ -126,7 +194,9 @@ def _combined(parts: list[Block], reducer: Reducer, size: int, dtype: torch.dtyp
     return contents
 
 
-def _in_two_steps(call: Call, parts: list[Block], reducer: Reducer, result: Layout) -> Contents:
+def _in_two_steps(
+    call: Call, parts: list[Block], reducer: Reducer, result: Layout, whole: Callable[[], torch.Tensor] | None
+) -> Contents:
     """For a whole tensor: a call that reduces the results of its parts, which are all that is held."""
     blocks, size = [], 0
     for nest, sources, expression in parts:
@@ -136,11 +206,15 @@ def _in_two_steps(call: Call, parts: list[Block], reducer: Reducer, result: Layo
         blocks.append(Block(coalesce(placed), sources, expression))
         size += prod(shape)
     layout = row_major((size,), result.dtype)
-    function = partial(_last_step, reducer, result.shape)
+    function = partial(_last_step, reducer, result.shape, whole)
     layouts = [row_major(result.shape, result.dtype)]
     return Call(call.name, function, [Argument(layout, layout, blocks)], layouts, call.line).contents(0)
 
 
-def _last_step(reducer: Reducer, shape: Shape, parts: torch.Tensor) -> list[torch.Tensor]:
+def _last_step(
+    reducer: Reducer, shape: Shape, whole: Callable[[], torch.Tensor] | None, parts: torch.Tensor
+) -> list[torch.Tensor]:
+    """Only eager, on the `whole` tensor, can say which of two zeros is the larger."""
     assert reducer.in_any_order is not None
-    return [reducer.in_any_order(parts, dim=0).view(shape)]
+    result = reducer.in_any_order(parts, dim=0).view(shape)
+    return [whole() if whole and result == 0 else result]

@@ -12,9 +12,10 @@ from regiontensor.errors import UnsupportedRegionOp
 from regiontensor.planning.batches import Batch, Piece, batches
 from regiontensor.planning.destinations import Destination, FileRange, Fresh, Memory, bounds_of
 from regiontensor.planning.locate import Locator
+from regiontensor.planning.narrowing import Load
 from regiontensor.planning.overlaps import depths
 from regiontensor.planning.tasks import TILE
-from regiontensor.planning.windows import Staged, by_calls, window_batches
+from regiontensor.planning.windows import Staged, by_calls, shared_batches, window_batches
 from regiontensor.regions.blocks import Block, Contents
 from regiontensor.regions.deferred import Call, calls_of, in_dependency_order
 from regiontensor.regions.layout import CPU, footprint, layout_of, row_major
@@ -42,8 +43,10 @@ class Node:
 
 
 class Schedule:
-    def __init__(self, outputs: list[Output], nbytes: int, leaves: Mapping[str, Source], buffer_size: int) -> None:
-        self.locator = Locator(leaves)
+    def __init__(
+        self, outputs: list[Output], nbytes: int, leaves: Mapping[str, Source], buffer_size: int, load: Load
+    ) -> None:
+        self.locator = Locator(leaves, load)
         self.nodes: list[Node] = []
         """Each comes after those that it waits for."""
         self.memories: dict[str, Memory] = {}
@@ -122,7 +125,11 @@ class Schedule:
                 if call.function is not None:
                     self._add_call(call, supplied)
             own = batches(pieces.get(needs, []), self._tile_size)
-            own += window_batches(staged.get(needs, []), self._largest_window, self._tile_size)
+            unshared = staged.get(needs, [])
+            if self.locator.met_calls:
+                shared, unshared = shared_batches(unshared, self._largest_window, self._tile_size)
+                own += shared
+            own += window_batches(unshared, self._largest_window, self._tile_size)
             added.append(Node(own, needs, after))
             self.nodes.append(added[-1])
         return added

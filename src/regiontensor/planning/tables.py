@@ -48,7 +48,9 @@ def tabulated(
     for operation, inputs in instructions:
         # A reduction depends on whole slices, which are no key.
         keys.append(
-            frozenset([-1] * (operation.kind is Kind.REDUCTION)).union(*[keys[register] for register in inputs])
+            frozenset([-1] * (operation.kind in (Kind.REDUCTION, Kind.SELECTION))).union(
+                *[keys[register] for register in inputs]
+            )
         )
         narrow = any(dtypes[register].is_floating_point and dtypes[register].itemsize == 1 for register in inputs)
         # Torch also reads floats of one byte an element at a time.

@@ -1,21 +1,22 @@
 """Files cannot be read into, so they are filled one window of a staging buffer at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
 from itertools import groupby, pairwise
-from math import isqrt
+from math import isqrt, lcm
 from operator import attrgetter
 from typing import NamedTuple
 
 from regiontensor.algebra.join import compose
-from regiontensor.algebra.nest import coalesce, shift, span, strided
+from regiontensor.algebra.nest import Loop, coalesce, count, shift, span, strided
 from regiontensor.algebra.split import clip, without_limit
 from regiontensor.planning.batches import Batch, Job, Piece, batches, jobs, signature
 from regiontensor.planning.destinations import FileRange, Window
 from regiontensor.planning.tasks import RUN, Own
 from regiontensor.planning.tiles import transposes
-from regiontensor.regions.blocks import Block, Contents
+from regiontensor.regions.blocks import Block, Contents, run
 from regiontensor.regions.deferred import Call, calls_of
+from regiontensor.regions.sources import Extent, Origin
 
 WINDOW = 4 << 20
 _TRANSPOSED_WINDOW = 16 << 20
@@ -43,8 +44,8 @@ def by_calls(destination: FileRange, contents: Contents) -> Iterator[tuple[tuple
             edges.add(addresses.start)
         end = max(end, addresses.stop)
     parts = [range(start, stop) for start, stop in pairwise(sorted(edges))]
-    for needs, run in groupby(parts, lambda part: calls_of(_between(contents, part, 0))):
-        joined = list(run)
+    for needs, alike in groupby(parts, lambda part: calls_of(_between(contents, part, 0))):
+        joined = list(alike)
         yield needs, Staged(destination, contents, range(joined[0].start, joined[-1].stop))
 
 
@@ -58,9 +59,7 @@ def window_batches(outputs: Iterable[Staged], largest: int, tile_size: int) -> l
         itemsize = contents.dtype.itemsize
         nbytes = len(addresses) * itemsize
         if nbytes > limit:
-            keys = tuple([(signature(block), block.nest.starts[0]) for block in contents.blocks])
-            key = (keys, addresses, contents.dtype) if all(each for each, _ in keys) else None
-            found.append(Batch(partial(_large, output, largest, tile_size), nbytes, key))
+            found.append(Batch(partial(_large, output, largest, tile_size), nbytes, _signature([output])))
         elif nbytes:
             file, at = destination
             at += addresses.start * itemsize
@@ -72,16 +71,78 @@ def window_batches(outputs: Iterable[Staged], largest: int, tile_size: int) -> l
     return [_small(group, tile_size) for group in groups] + found
 
 
+def shared_batches(outputs: list[Staged], largest: int, tile_size: int) -> tuple[list[Batch], list[Staged]]:
+    """Batches that read once for outputs that reduce the same slices, as codes and scales do, and the other outputs."""
+    groups: dict[Origin, list[tuple[Staged, int, Loop]]] = {}
+    found, others = [], []
+    for output in outputs:
+        blocks = output.contents.near(output.addresses)
+        nest, sources, _ = max(blocks, key=lambda block: count(block.nest)) if blocks else Block(run(1, 1), ())
+        reads = [read for read, source in enumerate(sources) if source.slices and type(source.origin) is Extent]
+        length, steps = nest.loops[0] if nest.loops else Loop(1, (1,) * len(nest.starts))
+        if reads and steps[1 + reads[0]] > 0:
+            loop = Loop(length, (steps[0], steps[1 + reads[0]]))
+            groups.setdefault(sources[reads[0]].origin, []).append((output, nest.starts[0], loop))
+        else:
+            others.append(output)
+    for group in groups.values():
+        # Wide elements come first, so that each part of the staging buffer is aligned.
+        group.sort(key=lambda member: -member[0].contents.dtype.itemsize)
+        parts, period = [output for output, _, _ in group], lcm(*[loop.steps[1] for _, _, loop in group])
+        # Each output moves on this far while the source moves on by `period`.
+        paces = [loop.steps[0] * period // loop.steps[1] for _, _, loop in group]
+        each = sum([pace * output.contents.dtype.itemsize for pace, output in zip(paces, parts)])
+        if each > largest:
+            others += parts
+            continue
+        times = max(min(WINDOW, largest) // each, 1)
+        cuts = [(start, pace * times) for (_, start, _), pace in zip(group, paces)]
+        nbytes = sum([len(addresses) * contents.dtype.itemsize for _, contents, addresses in parts])
+        found.append(Batch(partial(_in_step, parts, cuts, tile_size), nbytes, _signature(parts)))
+    return found, others
+
+
+def _in_step(outputs: list[Staged], cuts: list[tuple[int, int]], tile_size: int, job_size: int) -> Iterator[Job]:
+    """`cuts` has an address of each output at which a window starts, and the length of its windows."""
+    edges = [(each.addresses, *cut) for each, cut in zip(outputs, cuts)]
+    first = min([(addresses.start - start) // length for addresses, start, length in edges])
+    for turn in range(first, max([-((start - addresses.stop) // length) for addresses, start, length in edges])):
+        parts = [
+            output._replace(addresses=range(max(at, addresses.start), min(at + length, addresses.stop)))
+            for output, (addresses, start, length) in zip(outputs, edges)
+            for at in [start + turn * length]
+        ]
+        if parts := [part for part in parts if part.addresses]:
+            yield _job(list(map(_window, parts)), _pieces(parts), tile_size)
+
+
+def _signature(outputs: list[Staged]) -> Hashable | None:
+    blocks = [block for output in outputs for block in output.contents.blocks]
+    places = [(addresses, contents.dtype, len(contents.blocks)) for _, contents, addresses in outputs]
+    return (key := signature(blocks)) and (key, *places, *[block.nest.starts[0] for block in blocks])
+
+
+def _window(output: Staged) -> Window:
+    (file, position), contents, addresses = output
+    itemsize = contents.dtype.itemsize
+    return Window(file, position + addresses.start * itemsize, len(addresses) * itemsize)
+
+
 def _small(outputs: list[Staged], tile_size: int) -> Batch:
+    first, last = _window(outputs[0]), _window(outputs[-1])
+    job = _job([first._replace(width=last.position + last.width - first.position)], _pieces(outputs), tile_size)
+    return Batch(lambda size: [job], job.nbytes)
+
+
+def _pieces(outputs: list[Staged]) -> list[Piece]:
+    """They lie one after another in the staging buffer."""
     pieces: list[Piece] = []
     nbytes = 0
     for _, contents, addresses in outputs:
         itemsize = contents.dtype.itemsize
         pieces.append((Own.STAGING, contents.dtype, _between(contents, addresses, nbytes // itemsize)))
         nbytes += len(addresses) * itemsize
-    (file, position), contents, addresses = outputs[0]
-    job = _job(Window(file, position + addresses.start * contents.dtype.itemsize, nbytes), pieces, tile_size)
-    return Batch(lambda size: [job], nbytes)
+    return pieces
 
 
 def _large(output: Staged, largest: int, tile_size: int, job_size: int) -> Iterator[Job]:
@@ -97,17 +158,16 @@ def _large(output: Staged, largest: int, tile_size: int, job_size: int) -> Itera
                 start = addresses[row * pitch + column]
                 rows, columns = shape = min(height, row_count - row), min(width, pitch - column)
                 window = Window(file, position + start * itemsize, columns * itemsize, rows, pitch * itemsize)
-                yield _job(window, [(Own.STAGING, dtype, _within(contents, start, shape, pitch))], tile_size)
+                yield _job([window], [(Own.STAGING, dtype, _within(contents, start, shape, pitch))], tile_size)
         addresses = addresses[row_count * pitch :]
     for start in range(0, len(addresses), size):
-        part = addresses[start : start + size]
-        window = Window(file, position + part.start * itemsize, len(part) * itemsize)
-        yield _job(window, [(Own.STAGING, dtype, _between(contents, part, 0))], tile_size)
+        part = output._replace(addresses=addresses[start : start + size])
+        yield _job([_window(part)], _pieces([part]), tile_size)
 
 
-def _job(window: Window, pieces: list[Piece], tile_size: int) -> Job:
+def _job(windows: list[Window], pieces: list[Piece], tile_size: int) -> Job:
     tasks = [task for job in jobs(batches(pieces, tile_size), RUN) for task in job.tasks]
-    return Job(tasks, window.rows * window.width, window)
+    return Job(tasks, sum([window.rows * window.width for window in windows]), windows)
 
 
 def _transposed_pitch(contents: Contents) -> int:

@@ -10,7 +10,7 @@ import torch
 from regiontensor.errors import user_line
 from regiontensor.regions.blocks import Block, Contents, run
 from regiontensor.regions.layout import Layout, reach
-from regiontensor.regions.reductions import Reduction
+from regiontensor.regions.reductions import Reduction, Selection
 from regiontensor.regions.sources import Origin, Source
 
 
@@ -36,7 +36,7 @@ class Call:
     promotion: torch.dtype | None = None
     """The default dtype of tracing, if the call promotes its integers to that. It may be another when the call runs."""
 
-    reduction: Reduction | None = None
+    slicing: Reduction | Selection | None = None
 
     @property
     def nbytes(self) -> int:

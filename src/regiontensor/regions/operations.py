@@ -86,6 +86,7 @@ class Kind(Enum):
     RESIZE = auto()  # a bitcast that changes the size of elements
     CONSTANT = auto()
     REDUCTION = auto()  # over the slices that its reads take
+    SELECTION = auto()  # from the slices that the reads of its first operand take
     CHECK = auto()  # it gives its operand, or raises
 
 
@@ -97,20 +98,21 @@ class Operation:
     function: Callable[..., torch.Tensor]
     dtype: torch.dtype
     kind: Kind = Kind.ARITHMETIC
-    detail: str = ""
+    details: tuple[object, ...] = ()
+    """Its arguments that are not tensors."""
 
     def __repr__(self) -> str:
-        return f"{self.name}({self.detail})" if self.detail else self.name
+        return f"{self.name}({', '.join(map(repr, self.details))})" if self.details else self.name
 
 
 @cache
 def cast(dtype: torch.dtype) -> Operation:
-    return Operation("to", partial(torch.Tensor.to, dtype=dtype), dtype, Kind.CAST, str(dtype))
+    return Operation("to", partial(torch.Tensor.to, dtype=dtype), dtype, Kind.CAST, (dtype,))
 
 
 @cache
 def bitcast(dtype: torch.dtype) -> Operation:
-    return Operation("view", partial(_bitcast, dtype), dtype, Kind.BITCAST, str(dtype))
+    return Operation("view", partial(_bitcast, dtype), dtype, Kind.BITCAST, (dtype,))
 
 
 @cache
@@ -143,6 +145,11 @@ def constant(value: torch.Tensor) -> Operation:
 def lookup(table: torch.Tensor) -> Operation:
     """`table[x]` for a real table of one dimension, which nobody may change afterwards."""
     return Operation("lookup", partial(_lookup, table), table.dtype, Kind.SERIAL)
+
+
+def nth(index: int, function: Callable[..., Sequence[torch.Tensor]], *arguments: Any, **keywords: Any) -> torch.Tensor:
+    """One of the results of `function`."""
+    return function(*arguments, **keywords)[index]
 
 
 def _bitcast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,7 @@ from regiontensor.planning.tables import Table, for_pairs
 from regiontensor.planning.tasks import Tile
 from regiontensor.regions.layout import CPU, RAW, Shape, in_order
 from regiontensor.regions.operations import BoundOperator, Kind, Slot
-from regiontensor.regions.reductions import Reduce
+from regiontensor.regions.reductions import Reduce, Select
 from regiontensor.runtime.buffers import Buffers
 from regiontensor.runtime.storing import is_transposed, store_transposed
 
@@ -83,10 +83,11 @@ class Kernel:
     def _add(self, step: Step, values: list[tuple[int, Geometry]], own: Geometry | None) -> tuple[int, Geometry]:
         """The register and the geometry of the result. `own` is the destination's, if steps can write there."""
         operation, function = step.operation, step.operation.function
-        operands, geometry = [register for register, _ in values], _geometry_for(*[each for _, each in values])
-        if isinstance(function, Reduce):
-            rank = len(function.lengths)
-            geometry = _geometry_for((geometry[0][rank:] or (1,), geometry[1][rank:] or (1,)))
+        operands, geometries = [register for register, _ in values], [geometry for _, geometry in values]
+        if isinstance(function, Reduce | Select):
+            (shape, strides), rank = geometries[0], len(function.lengths)
+            geometries[0] = shape[rank:] or (1,), strides[rank:] or (1,)
+        geometry = _geometry_for(*geometries)
         if operation.kind in (Kind.BITCAST, Kind.CONSTANT) and self._moving.isdisjoint(operands):
             return self._view(function, *operands), values[0][1] if values else geometry
         # A lone element may be taken as 0-d, and then torch would resize `out`, or see a partial overlap.

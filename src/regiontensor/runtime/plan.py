@@ -14,10 +14,12 @@ from regiontensor.errors import UnsupportedRegionOp
 from regiontensor.io.file import File
 from regiontensor.io.resources import core_count, memory_size
 from regiontensor.planning.batches import Batch, Needs, jobs
+from regiontensor.planning.destinations import Fresh
 from regiontensor.planning.schedule import Output, Schedule
 from regiontensor.planning.tasks import RUN
 from regiontensor.regions.layout import CPU
 from regiontensor.regions.sources import Extent, Source
+from regiontensor.regions.values import Value
 from regiontensor.runtime.buffers import bind
 from regiontensor.runtime.pool import Limits, Pool
 from regiontensor.units import counted, size_text
@@ -58,6 +60,10 @@ def default_budget() -> int:
     return int(min(max(_SMALLEST_BUDGET, _BUDGET_A_CORE * core_count()), memory_size() / 4))
 
 
+def _load(value: Value) -> torch.Tensor:
+    return Plan([("", value, Fresh())]).execute()[""]
+
+
 class Plan:
     """The reads and the arithmetic that fill some destinations. Making one reads no tensor data.
 
@@ -86,7 +92,7 @@ class Plan:
         with without_overrides(), without_collection(), torch_threads(1):  # lookup tables are computed here
             outputs = list(outputs)
             nbytes = sum([value.nbytes for _, value, _ in outputs])
-            self._schedule = Schedule(outputs, nbytes, leaves or {}, self._budget(nbytes))
+            self._schedule = Schedule(outputs, nbytes, leaves or {}, self._budget(nbytes), _load)
         if not allow_deferred and self.deferred:
             operation, line, _ = self.deferred[0]
             raise UnsupportedRegionOp(f"{operation} at {line} needs whole operands, and allow_deferred is False.")

@@ -52,8 +52,8 @@ class Worker:
     def run(self, job: Job, needs: Needs) -> None:
         """`needs` include those of `job`."""
         with ExitStack() as stack:
-            readers, window = _Readers(stack), job.window
-            if window and _send(job, window, readers):
+            readers = _Readers(stack)
+            if len(job.windows) == 1 and _send(job, job.windows[0], readers):
                 return
             if needs is not self._needs:
                 self._needs = needs
@@ -62,8 +62,10 @@ class Worker:
                     self._own[name] = self._buffers.reserve(name, size, pinned=self._pinned)
             for task in job.tasks:
                 self._run(task, readers)
-        if window:
-            window.output.write(window.position, self._bytes(Own.STAGING, 0, job.nbytes), window.rows, window.pitch)
+        offset = 0
+        for output, position, width, rows, pitch in job.windows:
+            output.write(position, self._bytes(Own.STAGING, offset, width * rows), rows, pitch)
+            offset += width * rows
 
     def _run(self, task: Task, readers: _Readers) -> None:
         if task.scatter:

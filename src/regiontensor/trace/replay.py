@@ -10,7 +10,8 @@ from regiontensor.regions.layout import Layout
 from regiontensor.regions.patterns import Instance, Pattern, pattern_of
 from regiontensor.regions.sources import Source
 from regiontensor.trace.eager_types import EagerType
-from regiontensor.trace.rules.elementwise import EXACT, scalar
+from regiontensor.trace.rules.elementwise import scalar
+from regiontensor.trace.rules.exactness import EXACT
 from regiontensor.trace.tensor import RegionTensor, Storage, function_rule, intercepted, wrap
 from regiontensor.trace.wrapping import realizations
 

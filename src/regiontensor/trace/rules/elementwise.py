@@ -1,6 +1,5 @@
 """Elementwise operations that give the same bits on a tile as on the whole tensor, and so stay blocks."""
 
-from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple
@@ -9,73 +8,35 @@ import torch
 
 from regiontensor.algebra.nest import CACHE_SIZE
 from regiontensor.compat import OpOverload, operator_path, out_parameters, parameters, without_out
+from regiontensor.errors import user_line
 from regiontensor.regions.blocks import elementwise, then
-from regiontensor.regions.expressions import Expression, evaluate, flatten
-from regiontensor.regions.layout import CPU, Layout, broadcast, row_major
-from regiontensor.regions.operations import BoundOperator, Kind, Operation, Slot, cast, map_arguments
+from regiontensor.regions.layout import Layout, broadcast, layout_of, row_major
+from regiontensor.regions.operations import BoundOperator, Kind, Operation, Slot, cast, map_arguments, nth
 from regiontensor.regions.values import Value, dense
+from regiontensor.trace.rules.exactness import (
+    CLAMPS,
+    COMPARISONS,
+    EXACT,
+    EXTREMES,
+    POWERS,
+    has_ordinary_ties,
+    is_exact_power,
+    later_wins,
+    with_ties,
+)
 from regiontensor.trace.rules.views import fit_output
 from regiontensor.trace.rules.writes import assign, check_fits, check_overlap
 from regiontensor.trace.strides import broadcast_shape, copied, iterated
-from regiontensor.trace.tensor import new
+from regiontensor.trace.tensor import RegionTensor, new, operator_rule
 from regiontensor.trace.wrapping import captured, sample
 
 aten = torch.ops.aten
 
-Condition = Callable[[dict[str, Any], torch.dtype], bool]
-"""Takes samples of the arguments by name, and the dtype that the kernel computes in."""
-
-
-def _always(arguments: dict[str, Any], dtype: torch.dtype) -> bool:
-    return True
-
-
-def _integers(arguments: dict[str, Any], dtype: torch.dtype) -> bool:
-    return not dtype.is_floating_point
-
-
-def _unscaled(arguments: dict[str, Any], dtype: torch.dtype) -> bool:
-    """Vector code fuses the multiplication by `alpha` with the addition, and scalar code does not."""
-    return arguments.get("alpha", 1) == 1 or not dtype.is_floating_point
-
-
-def _scalar_bounds(arguments: dict[str, Any], dtype: torch.dtype) -> bool:
-    return not dtype.is_floating_point or not any(torch.is_tensor(arguments.get(name)) for name in ("min", "max"))
-
-
-def _whole_exponents(arguments: dict[str, Any], dtype: torch.dtype) -> bool:
-    """Otherwise it goes through a general `pow`."""
-    mantissa, exponent = arguments["self"], arguments["other"]
-    return bool(mantissa.ndim and mantissa.is_floating_point() and not exponent.is_floating_point())
-
-
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "logical_xor")
-_BITS = ("bitwise_and", "bitwise_or", "bitwise_xor")
-_SHIFTS = ("bitwise_left_shift", "bitwise_right_shift", "__lshift__", "__rshift__")
-_UNARY = ("neg", "abs", "reciprocal", "exp", "log", "sqrt", "tanh", "sign", "floor", "ceil", "trunc", "isnan", "relu")
-_CLAMPS = ("clamp", "clamp_min", "clamp_max")
-EXACT: dict[str, Condition] = {
-    **dict.fromkeys((*_COMPARISONS, *_BITS, *_SHIFTS, *_UNARY), _always),
-    **dict.fromkeys(("mul", "where", "masked_fill", "bitwise_not", "logical_not"), _always),
-    **dict.fromkeys(("add", "sub", "rsub"), _unscaled),
-    # Which of 0.0 and -0.0 is the larger differs between vector and scalar code.
-    **dict.fromkeys(("floor_divide", "remainder", "fmod", "maximum", "minimum"), _integers),
-    **dict.fromkeys(_CLAMPS, _scalar_bounds),
-    "div": lambda given, dtype: given.get("rounding_mode") is None or not dtype.is_floating_point,
-    "round": lambda given, dtype: "decimals" not in given,
-    "pow": lambda given, dtype: not torch.is_tensor(given["exponent"]) and given["exponent"] in (2, 3, 0.5),
-    "exp2": lambda given, dtype: False,
-    "ldexp": _whole_exponents,
-}
-"""By operator name: when its vector and scalar code agree. The tests try each on all kinds of value."""
-
-_POWERS = ("exp2", "pow")
-"""Microscaling formats store a scale as one byte of exponent, so these are worth trying on each of its values."""
-
 _UNEVEN_ON_BYTES = ("abs", "mul")
 """On floats of one byte, only the scalar code of `abs` clears the sign of -0.0, and `mul` refuses a lone element."""
 
-_SCALARS_ARE_PARAMETERS = (*_CLAMPS, "pow")
+_SCALARS_ARE_PARAMETERS = (*CLAMPS, "pow", "nan_to_num")
+_STEPS = {"min": torch.maximum, "max": torch.minimum, "maximum": torch.maximum, "minimum": torch.minimum}
 _UNPROMOTED = {"where": ("condition",), "masked_fill": ("mask", "value"), "ldexp": ("self", "other")}
 
 
@@ -105,6 +66,9 @@ class _Recipe(NamedTuple):
     exact: bool
     """On all values. Otherwise it may still be so on the few that an operand can take."""
 
+    tied: Operation | None
+    """For an extreme of floats: the same, with `later_wins` as one more operand."""
+
 
 def rule(operator: OpOverload, *arguments: Any, **keywords: Any) -> Any:
     pure = functional(operator)
@@ -121,10 +85,15 @@ def rule(operator: OpOverload, *arguments: Any, **keywords: Any) -> Any:
     recipe = _recipe(pure, tuple(described), tuple(keywords), target, torch.get_default_dtype())
     if recipe is None:
         return NotImplemented
-    result = combined(recipe.operation, values, recipe.layout, recipe.casts)
-    if not recipe.exact and not all(
-        _agrees_on_every_byte(b.expression, *[s.dtype for s in b.sources]) for b in result.contents.blocks
-    ):
+    operation, layout, casts, exact, tied = recipe
+    if tied and sum([_may_be_zero(each, layout.dtype) for each in given if isinstance(each, torch.Tensor)]) > 1:
+        if not has_ordinary_ties() or (written is not None and layout_of(written)._replace(offset=0) != layout):
+            return NotImplemented
+        layouts = tuple([each for each in described if isinstance(each, Layout)])
+        values.append(later_wins(operation, layouts, layout, user_line()))
+        operation, casts = tied, (*[None if own.dtype is layout.dtype else cast(layout.dtype) for own in layouts], None)
+    result = combined(operation, values, layout, casts)
+    if not (exact or tied or all(map(is_exact_power, result.contents.blocks))):
         return NotImplemented
     if written is None:
         return new(result)
@@ -135,6 +104,10 @@ def rule(operator: OpOverload, *arguments: Any, **keywords: Any) -> Any:
     for argument in given:
         check_overlap(operator, written, argument)
     return assign(operator, written, result)
+
+
+def _may_be_zero(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+    return isinstance(tensor, RegionTensor) or not tensor.to(dtype).all()
 
 
 def combined(operation: Operation, values: list[Value], layout: Layout, casts: tuple[Operation | None, ...]) -> Value:
@@ -172,14 +145,15 @@ def _recipe(
         if out or samples[0].ndim or not shape:
             BoundOperator(target[0], function.arguments, {**function.keywords, **out})(*samples)
     given = map_arguments(lambda slot: samples[slot.index], Slot, named)
-    if name in _COMPARISONS:
+    if name in COMPARISONS:
         common = torch.result_type(*given.values())
     elif dtype == torch.bool and len(layouts) == 1:
         common = layouts[0].dtype
     exact = EXACT[name](given, common)
-    if not (exact or (name in _POWERS and len(layouts) == 1)) or any(
-        x.is_complex for x in [common, *[own.dtype for own in layouts]]
-    ):
+    has_ties = not exact and name in EXTREMES and bool(shape) and all(own.dtype.is_floating_point for own in layouts)
+    if not (exact or has_ties or (name in POWERS and len(layouts) == 1)):
+        return None
+    if any(each.is_complex for each in [common, *[own.dtype for own in layouts]]):
         return None
 
     kept = [slot.index for parameter in _UNPROMOTED.get(name, ()) if isinstance(slot := named[parameter], Slot)]
@@ -196,14 +170,16 @@ def _recipe(
         operands.append(row_major((), common))
     if name == "masked_fill" or operator is aten.pow.Scalar:
         layout = row_major(shape, dtype)
-    elif name == "ldexp" and layouts[0].shape == shape:
+    elif name in ("ldexp", "nan_to_num") and layouts[0].shape == shape:
         layout = copied(layouts[0], dtype)
     else:
         layout = iterated(operands[:: -1 if name == "rsub" else 1], dtype)
     on_tiles = partial(_ldexp, function) if name == "ldexp" else function if shape else partial(_as_tile, function)
-    detail = ", ".join([argument.text for argument in described if isinstance(argument, _Scalar)])
     kind = Kind.SERIAL if operator.overloadpacket is aten.ldexp else Kind.ARITHMETIC
-    return _Recipe(Operation(name, on_tiles, dtype, kind, detail), layout, tuple(casts), exact)
+    details = tuple([argument.value for argument in described if isinstance(argument, _Scalar)])
+    steps = [step for bound, step in _STEPS.items() if named.get(bound) is not None or bound == name]
+    tied = Operation(name, partial(with_ties, steps), dtype) if has_ties else None
+    return _Recipe(Operation(name, on_tiles, dtype, kind, details), layout, tuple(casts), exact, tied)
 
 
 def _as_tile(function: BoundOperator, *tensors: torch.Tensor) -> torch.Tensor:
@@ -216,16 +192,13 @@ def _ldexp(function: BoundOperator, mantissa: torch.Tensor, exponent: torch.Tens
     return function(torch.broadcast_tensors(mantissa, exponent)[0], exponent)  # type: ignore[no-any-return]
 
 
-@lru_cache(1024)
-def _agrees_on_every_byte(expression: Expression, *reads: torch.dtype) -> bool:
-    """Whether `expression` is of one byte, and its last operation gives the same in vector and in scalar code."""
-    if len(reads) != 1 or reads[0].itemsize > 1:
-        return False
-    *earlier, (last, (operand,)) = flatten(expression, 1)
-    every_byte = torch.arange(256, dtype=torch.uint8, device=CPU).view(reads[0])
-    try:
-        values = evaluate(earlier, [every_byte])[operand].expand(256).contiguous()
-        vector, scalar = last.function(values), torch.cat([last.function(value) for value in values.split(1)])
-    except (IndexError, RuntimeError):  # a byte that is no valid index or divisor, or a 0-d operand
-        return False
-    return torch.equal(vector.view(torch.uint8), scalar.view(torch.uint8))
+@operator_rule(aten.frexp.Tensor)
+def _frexp(operator: OpOverload, tensor: torch.Tensor) -> Any:
+    value = captured(tensor)
+    parts = [_frexp_part(index, part.dtype) for index, part in enumerate(operator(sample(value.dtype)))]
+    return tuple([new(combined(part, [value], iterated([value.layout], part.dtype), (None,))) for part in parts])
+
+
+@cache
+def _frexp_part(index: int, dtype: torch.dtype) -> Operation:
+    return Operation("frexp", partial(nth, index, torch.frexp), dtype, Kind.SERIAL)

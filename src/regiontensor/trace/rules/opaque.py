@@ -18,7 +18,7 @@ from regiontensor.compat import (
 from regiontensor.regions.deferred import Call
 from regiontensor.regions.layout import Layout, is_dense, layout_of, reach, row_major
 from regiontensor.regions.operations import BoundOperator, Slot, constant, map_arguments, tensors_in
-from regiontensor.regions.reductions import reduction_of
+from regiontensor.regions.reductions import slicing_of
 from regiontensor.regions.values import Value, filled
 from regiontensor.runtime.buffers import temporary
 from regiontensor.trace.rules.views import fit_output
@@ -164,9 +164,8 @@ def defer(operator: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any
         return run_eagerly(operator, *arguments, **keywords)
     call = Call(invocation.name, outputs, [invocation.value(tensor).as_argument() for tensor in tensors], layouts)
     call.promotion = promotion
-    if isinstance(operator, OpOverload) and layouts and len(tensors) == 1:
-        dim = dict(zip(parameters(operator), arguments), **keywords).get("dim")
-        call.reduction = reduction_of(operator, dim, tensors[0], layouts[0].dtype)
+    if isinstance(operator, OpOverload) and layouts:
+        call.slicing = slicing_of(operator, dict(zip(parameters(operator), arguments), **keywords), layouts[0].dtype)
     values = [Value(layout, call.contents(index)) for index, layout in enumerate(layouts)]
     for index, value in zip(written, values):
         invocation.store(tensors[index], value)
