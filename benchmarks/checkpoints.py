@@ -155,6 +155,18 @@ def matrix(path):
 
 
 @builder
+def ragged(path):
+    save_shards([{"down": weights(4000, 14_336), "up": weights(14_300, 4096)}], path)
+
+
+@builder
+def slim(path):
+    """The 210 matrices of a model of 120 million parameters."""
+    layers = [f"model.layers.{layer}" for layer in range(30)]
+    save_shards([attention(layer, 640, 5, 1) | feed_forward(f"{layer}.mlp", 640, 1536) for layer in layers], path)
+
+
+@builder
 def embedding(path):
     save_shards([{"weight": weights(150_000, 2048)}], path)
 

@@ -106,7 +106,7 @@ def digest(result):
 
     def of_tensor(name):
         tensor = result[name].detach().cpu().contiguous()
-        return name, tensor.dtype, tensor.shape, zlib.crc32(tensor.view(torch.uint8).numpy())
+        return name, tensor.dtype, tensor.shape, zlib.crc32(tensor.view(-1).view(torch.uint8).numpy())
 
     def of_tensors(names):
         return list(map(of_tensor, names))

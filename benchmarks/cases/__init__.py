@@ -4,6 +4,7 @@ from functools import partial
 from typing import NamedTuple
 
 from benchmarks import conversions as convert
+from benchmarks import quantisers
 from benchmarks.cases import floors, gpu, ours, peers, web
 from regiontensor import load, open_checkpoint
 
@@ -61,6 +62,21 @@ def tuned(title, checkpoint, conversion, fraction, by_hand=None):
     return loading(title, checkpoint, conversion, fraction, others={f"eager{HUGE}": peers.eager(conversion), **others})
 
 
+def quantising(checkpoint, kind):
+    """A case for each quantiser."""
+    return {
+        f"{name}-{kind}": tuned(f"Quantise to {title}, {kind} tensors", checkpoint, quantisers.each(quantise), None)
+        for name, title, quantise in [
+            ("to-fp8-tensor", "FP8 by tensor", quantisers.fp8_by_tensor),
+            ("to-fp8-row", "FP8 by row", quantisers.fp8_by_row),
+            ("to-fp8-block", "FP8 by block", quantisers.fp8_by_block),
+            ("to-int4", "int4 by group", quantisers.int4_by_group),
+            ("to-mxfp4", "MXFP4", quantisers.mxfp4),
+            ("to-nvfp4", "NVFP4", quantisers.nvfp4),
+        ]
+    }
+
+
 def to_gpu(title, checkpoint, conversion, fraction=1.0):
     contenders = {
         OURS: gpu.ours(conversion),
@@ -105,6 +121,8 @@ CASES = {
     "cast": tuned("Cast to float16", "dense", convert.cast, 1),
     "mxfp4": tuned("MXFP4 to bf16, 133 M elements", "mxfp4", convert.dequantise_mxfp4, 64 / 17, convert.mxfp4_by_rows),
     "lora": tuned("LoRA merge", "adapted", convert.merge_adapter, 1),
+    **quantising("ragged", "large"),
+    **quantising("slim", "small"),
     "gather": tuned("150,000 permuted rows", "embedding", convert.permute_rows, 1),
     "load-into": Case(
         "load_into an allocated model",

@@ -133,7 +133,8 @@ def without_out(operator: OpOverload, name: str | None = None) -> OpOverload | N
 @functools.cache
 def structured_out(operator: OpOverload) -> OpOverload | None:
     """The `out=` form of an operator that is no more than an allocation and a call of that form."""
-    if written_parameters(operator) or not structured_kernel(operator):
+    is_alike = operator in (torch.ops.aten.abs.default, torch.ops.aten.where.self)  # written by hand in the same way
+    if written_parameters(operator) or not (is_alike or structured_kernel(operator)):
         return None
     overloads = [getattr(operator.overloadpacket, overload) for overload in operator.overloadpacket.overloads()]
     return next((other for other in overloads if out_parameters(other) and without_out(other) is operator), None)

@@ -11,9 +11,9 @@ from regiontensor.algebra.nest import CACHE_SIZE, Loop, Nest, coalesce, count, i
 from regiontensor.algebra.split import TooFragmented, check_size, divide, with_copy
 from regiontensor.regions.blocks import Block, Contents, elementwise, then
 from regiontensor.regions.deferred import Argument, Call
-from regiontensor.regions.expressions import Expression
+from regiontensor.regions.expressions import Expression, Operand, apply
 from regiontensor.regions.layout import CPU, Layout, Shape, broadcast, reach, row_major
-from regiontensor.regions.operations import BoundOperator, Kind, Operation
+from regiontensor.regions.operations import Kind, Operation, cast
 from regiontensor.regions.reductions import Reduce, Reducer, Reduction, Select, Selection, largest_magnitude
 from regiontensor.regions.sources import Repeats, Source
 from regiontensor.regions.values import Value, of_real, transfer
@@ -24,7 +24,7 @@ LONGEST_SLICE = 1 << 16
 _FARTHEST = 1 << 22
 """Elements from the first of a slice to its last. Beyond that, a tile would read a little of each of many pages."""
 
-_WIDE = (torch.float32, torch.float64)
+_WIDEN = cast(torch.float32)
 _MOST_COMBINED = 64
 _MOST_READS = 16
 
@@ -49,8 +49,13 @@ def _reduced(call: Call, reduction: Reduction, index: int, sliced: Sliced, load:
     dimensions, reducer = reduction.dimensions, reduction.reducers[index]
     [(layout, _, blocks)], result = call.arguments, call.results[index]
     size, slices = prod(result.shape), row_major(tuple([layout.shape[each] for each in dimensions]), layout.dtype)
-    length, is_magnitude = prod(slices.shape), all(map(_has_no_sign, blocks))
+    length, value = prod(slices.shape), _value(call.arguments[0])
+    magnitudes = [_magnitudes(expression, *[each.dtype for each in sources]) for _, sources, expression in blocks]
+    is_magnitude = reducer.in_order is not None and layout.dtype.is_floating_point and all(magnitudes)
     may_tie = reducer.in_order is not None and layout.dtype.is_floating_point and not is_magnitude
+    if is_magnitude:
+        blocks = [block._replace(expression=each) for block, each in zip(blocks, magnitudes)]
+        value = _value(call.arguments[0]._replace(blocks=blocks))
     in_any_order = reducer.in_any_order is not None and (not may_tie or size == 1)
     is_row = all(layout.strides[each] == stride or own == 1 for each, own, stride in zip(dimensions, *slices[:2]))
     # With one result, eager divides the row among its threads.
@@ -62,7 +67,7 @@ def _reduced(call: Call, reduction: Reduction, index: int, sliced: Sliced, load:
     for each in dimensions if len(outer) < len(layout.shape) else ():
         outer.insert(each, 0)
     reduce = partial(_reduction, call.name, reducer, not in_any_order, is_magnitude, result.dtype)
-    pieces = _slices(_value(call.arguments[0]), dimensions, outer, sliced)
+    pieces = _slices(value, dimensions, outer, sliced)
     parts = [part for block, lengths in pieces for part in then([block], reduce(lengths))]
     if size == 1 and (len(parts) > 1 or length > LONGEST_SLICE):
         whole = Value(result, replace(call, slicing=None).contents(index))
@@ -126,13 +131,30 @@ def _slices(value: Value, dimensions: Shape, outer: Sequence[int], sliced: Slice
     return [part for block in blocks for part in _parts(block, min(length, LONGEST_SLICE), sliced)]
 
 
-def _has_no_sign(block: Block) -> bool:
-    """Whether it gives magnitudes, among which there is no negative zero. A cast to two bytes may give NaN a sign."""
-    expression: Expression | None = block.expression
-    while expression and expression.operation.kind is Kind.CAST and expression.operation.dtype in _WIDE:
-        expression = expression.operands[0].expression
-    function = expression and expression.operation.function
-    return isinstance(function, BoundOperator) and function.operator is torch.ops.aten.abs.default
+def _before_widening(operand: Operand, dtypes: Sequence[torch.dtype]) -> Operand:
+    """What `operand` is a cast of, if that is from a float of two bytes to one of four, or else itself."""
+    inner = _first_operand(operand) if operand.expression and operand.expression.operation is _WIDEN else operand
+    return inner if _dtype(inner, dtypes) in (torch.float16, torch.bfloat16) else operand
+
+
+def _first_operand(operand: Operand) -> Operand:
+    assert operand.expression is not None
+    expression, reads = operand.expression.operands[0]
+    return Operand(expression, tuple([operand.reads[read] for read in reads]))
+
+
+def _dtype(operand: Operand, dtypes: Sequence[torch.dtype]) -> torch.dtype:
+    return operand.expression.operation.dtype if operand.expression else dtypes[operand.reads[0]]
+
+
+@lru_cache(CACHE_SIZE)
+def _magnitudes(expression: Expression | None, *dtypes: torch.dtype) -> Expression | None:
+    """If it gives magnitudes, among which there is no negative zero: the same, but not widened, which is faster."""
+    outer = _before_widening(Operand(expression, tuple(range(len(dtypes)))), dtypes)
+    if not outer.expression or outer.expression.operation.name != "abs":
+        return None
+    signed = _before_widening(_first_operand(outer), dtypes)
+    return apply(replace(outer.expression.operation, dtype=_dtype(signed, dtypes)), (signed,))
 
 
 def _parts(block: Block, length: int, sliced: Sliced) -> Iterator[tuple[Block, Shape]]:
@@ -167,7 +189,7 @@ def _reduction(
 ) -> Operation:
     function = reducer.in_order if in_order else reducer.in_any_order
     assert function is not None
-    if is_magnitude and function is torch.amax and dtype.is_floating_point:
+    if is_magnitude and function is torch.amax:
         function = largest_magnitude
     return Operation(name, Reduce(function, lengths, in_order, dtype), dtype, Kind.REDUCTION)
 

@@ -54,7 +54,7 @@ class Reduce:
         rank = len(self.lengths)
         tile = tile.expand(*self.lengths, *(tile.shape[rank:] or (1,)))
         if self.in_order:
-            return self.function(tile.flatten(0, rank - 1).movedim(0, -1).contiguous(), dim=-1)
+            return self.function(tile.flatten(0, rank - 1).movedim(0, -1).contiguous(), dim=-1).to(self.dtype)
         return self.function(tile, dim=tuple(range(rank))).to(self.dtype)
 
 
