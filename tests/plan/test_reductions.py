@@ -2,6 +2,7 @@
 
 import os
 import runpy
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ from regiontensor.trace.wrapping import value_of
 
 QUANTISERS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "quantisers.py"))
 REDUCTIONS = [
-    *(torch.amax, torch.amin, torch.any, torch.all, torch.sum),
+    *(torch.amax, torch.amin, torch.any, torch.all, torch.sum, partial(torch.sum, dtype=torch.int8)),
     *(torch.max, torch.min, torch.aminmax, torch.argmax, torch.argmin),
 ]
 VALUES = [
@@ -112,7 +113,7 @@ def check_shards(data, directory, function):
 @EXAMPLES
 @given(st.data(), st.sampled_from(REDUCTIONS), st.sampled_from([-1, 0, 1, None, (0, -1), (1, 0)]), st.booleans())
 def test_reductions_on_random_shards(tmp_path_factory, data, reduce, dim, keepdim):
-    dim = dim[1] if isinstance(dim, tuple) and reduce not in REDUCTIONS[:5] else dim
+    dim = dim[1] if isinstance(dim, tuple) and reduce not in REDUCTIONS[:6] else dim
 
     def function(x, y):
         results = reduce(x) if dim is None else reduce(x, dim=dim, keepdim=keepdim)

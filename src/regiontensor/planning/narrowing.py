@@ -238,5 +238,5 @@ def _last_step(
 ) -> list[torch.Tensor]:
     """Only eager, on the `whole` tensor, can say which of two zeros is the larger."""
     assert reducer.in_any_order is not None
-    result = reducer.in_any_order(parts, dim=0).view(shape)
+    result = reducer.in_any_order(parts, dim=0).to(parts.dtype).view(shape)
     return [whole() if whole and result == 0 else result]

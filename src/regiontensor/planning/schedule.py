@@ -84,6 +84,7 @@ class Schedule:
         plain: list[Piece] = []
         pieces: dict[tuple[Call, ...], list[Piece]] = {(): plain}
         staged: dict[tuple[Call, ...], list[Staged]] = {(): []}
+        orders: dict[frozenset[Call], tuple[Call, ...]] = {}  # only what is in one node can share a read
         for name, value, destination in outputs:
             shape, _, _, dtype, _, _ = value.layout
             if type(destination) is FileRange:
@@ -92,7 +93,7 @@ class Schedule:
                 contents = Contents(self._checked(name, locate(value.blocks_at(layout.strides)), target), size, dtype)
                 if self.locator.met_calls:
                     for needs, part in by_calls(destination, contents):
-                        staged.setdefault(needs, []).append(part)
+                        staged.setdefault(orders.setdefault(frozenset(needs), needs), []).append(part)
                 else:
                     staged[()].append(from_fields(Staged, (destination, contents, range(size))))
                 continue
@@ -114,7 +115,8 @@ class Schedule:
             blocks = self._checked(name, locate(blocks), target if ordered else None)
             if self.locator.met_calls and calls_of(blocks):
                 for block in blocks:
-                    pieces.setdefault(calls_of([block]), []).append((memory, dtype, [block]))
+                    needs = calls_of([block])
+                    pieces.setdefault(orders.setdefault(frozenset(needs), needs), []).append((memory, dtype, [block]))
             else:
                 plain.append((memory, dtype, blocks))
         added = []

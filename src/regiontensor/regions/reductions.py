@@ -11,6 +11,7 @@ from regiontensor.regions.layout import RAW, Shape
 from regiontensor.regions.operations import BoundOperator, Slot, nth
 
 aten = torch.ops.aten
+_WRAPPING = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _FEW_EDGES = 32
 
 
@@ -129,7 +130,7 @@ def slicing_of(operator: Any, named: Mapping[str, Any], result: torch.dtype) -> 
         return None
     if operator in _REDUCERS:
         is_sum = _REDUCERS[operator][0].combine is torch.add
-        if is_sum and (tensors[0].is_floating_point() or result is not torch.int64):  # floats round otherwise in pieces
+        if is_sum and (tensors[0].is_floating_point() or result not in _WRAPPING):  # floats round otherwise in pieces
             return None
         dimensions = range(tensors[0].ndim) if dim is None else [dim] if isinstance(dim, int) else dim
         return Reduction(tuple(sorted([each % tensors[0].ndim for each in dimensions])), _REDUCERS[operator])
