@@ -104,3 +104,20 @@ def test_against_eager(name, options, tensors, tmp_path):
     backwards = torch.empty(expected.shape[::-1], dtype=expected.dtype).permute(*reversed(range(expected.ndim)))
     rt.load_into({"out": backwards}, {"out": traced}, **options)
     assert first_difference(backwards, expected) is None
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8, torch.bool, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("columns", [1000, 1001])
+def test_every_other_element(dtype, columns, tmp_path):
+    """The lone byte puts the matrix at an odd place in the file."""
+    bits = torch.randint(2 if dtype == torch.bool else 256, (301, columns * dtype.itemsize), dtype=torch.uint8)
+    tensors = {"a": torch.ones(1, dtype=dtype), "w": bits.view(dtype)}
+
+    def convert(tensors):
+        w = tensors["w"]
+        even, odd = w[:, :-1:2], w[:, 1::2]
+        return {"a": tensors["a"], "even": even, "odd": odd, "flat": w.flatten()[1::2], "flipped": odd.flip(1).float()}
+
+    for name in "even", "odd", "flat", "flipped":
+        assert_matches_eager(lambda tensors, name=name: {name: convert(tensors)[name]}, tensors)
+    assert_matches_eager(convert, tensors)

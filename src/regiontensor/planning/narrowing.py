@@ -25,6 +25,9 @@ _FARTHEST = 1 << 22
 """Elements from the first of a slice to its last. Beyond that, a tile would read a little of each of many pages."""
 
 _WIDEN = cast(torch.float32)
+_VECTOR_OF_HALVES = 64
+"""Torch reduces a shorter slice of two-byte elements in scalar code."""
+
 _MOST_COMBINED = 64
 _MOST_READS = 16
 
@@ -53,7 +56,7 @@ def _reduced(call: Call, reduction: Reduction, index: int, sliced: Sliced, load:
     magnitudes = [_magnitudes(expression, *[each.dtype for each in sources]) for _, sources, expression in blocks]
     is_magnitude = reducer.in_order is not None and layout.dtype.is_floating_point and all(magnitudes)
     may_tie = reducer.in_order is not None and layout.dtype.is_floating_point and not is_magnitude
-    if is_magnitude:
+    if is_magnitude and length >= _VECTOR_OF_HALVES:
         blocks = [block._replace(expression=each) for block, each in zip(blocks, magnitudes)]
         value = _value(call.arguments[0]._replace(blocks=blocks))
     in_any_order = reducer.in_any_order is not None and (not may_tie or size == 1)

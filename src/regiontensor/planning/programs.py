@@ -16,7 +16,7 @@ from regiontensor.regions.operations import BoundOperator, Kind, Operation, Slot
 _HALVES = {torch.float16, torch.bfloat16}
 _FLOATS = {*_HALVES, torch.float32}
 _WIDENED = {*_FLOATS, torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.uint8}
-_SMALL_OR_VIEWS = (Kind.BITCAST, Kind.CONSTANT, Kind.CHECK, Kind.REDUCTION)
+_VIEWS = (Kind.BITCAST, Kind.CHECK)
 
 HOARDED = 12
 """A thread's allocator keeps about this many freed temporaries, as glibc cannot reuse an aligned block at once."""
@@ -85,7 +85,11 @@ def program(
         instructions = tuple(earlier)
     steps = _steps(instructions, len(reads), dtype)
     buffers = len({step.buffer for step in steps if step.writes})
-    if not all(step.writes or step.operation.kind in _SMALL_OR_VIEWS for step in steps):
+    is_large = list(moving or [True] * len(reads))
+    for operation, inputs in instructions:
+        is_large.append(operation.kind is not Kind.REDUCTION and any(is_large[each] for each in inputs))
+    allocating = [step for step, large in zip(steps, is_large[len(reads) :]) if large and not step.writes]
+    if any(step.operation.kind not in _VIEWS for step in allocating):
         buffers = HOARDED + len({step.buffer for step in steps})
     widest = max([step.operation.dtype.itemsize for step in steps], default=0)
     return Program(steps, reads, dtype, False, itemsize, buffers * widest + INDEX_BYTES * looks_up, portable)

@@ -40,7 +40,7 @@ class Instruction(NamedTuple):
 def flatten(expression: Expression | None, read_count: int) -> tuple[Instruction, ...]:
     """The instructions that compute `expression`, each once. The last gives the result."""
     registers = {Operand(None, (read,)): read for read in range(read_count)}
-    instructions: list[Instruction] = []
+    instructions: dict[Instruction, int] = {}
     pending = [Operand(expression, tuple(range(read_count)))]
     while pending:
         node, reads = current = pending.pop()
@@ -50,8 +50,8 @@ def flatten(expression: Expression | None, read_count: int) -> tuple[Instruction
         if waiting := [operand for operand in operands if operand not in registers]:
             pending += [current, *reversed(waiting)]
         else:
-            registers[current] = read_count + len(instructions)
-            instructions.append(Instruction(node.operation, tuple([registers[operand] for operand in operands])))
+            instruction = Instruction(node.operation, tuple([registers[operand] for operand in operands]))
+            registers[current] = instructions.setdefault(instruction, read_count + len(instructions))
     return tuple(instructions)
 
 

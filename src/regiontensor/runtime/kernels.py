@@ -18,6 +18,7 @@ from regiontensor.runtime.buffers import Buffers
 from regiontensor.runtime.storing import is_transposed, store_transposed
 
 _DESTINATION = 0
+_WORTH_COMPACTING = 1 << 14
 _WORTH_PAIRS = 1 << 17
 
 Geometry = tuple[Shape, Shape]
@@ -55,6 +56,8 @@ class Kernel:
                     self._copy(self._fixed(uploaded), self._fixed(flat))
                     flat = uploaded
                 register = self._fixed(flat.as_strided(*geometry))
+                if flat.is_cpu and _takes_every_other(*geometry, dtype.itemsize):
+                    register, geometry = self._compacted(read, self._registers[register]), _geometry_for(geometry)
             elif devices[register := next(lent)] != self._device and not program.copies:
                 geometry = _geometry_for(geometry)
                 register = self._copy(self._buffer(("read", read), dtype, geometry), register)
@@ -109,6 +112,22 @@ class Kernel:
             self._copy(out, *operands)
         return out, geometry
 
+    def _compacted(self, read: int, tensor: torch.Tensor) -> int:
+        """Torch reads with gaps one element at a time. It takes a half of each wider element in vector code."""
+        narrow, wide, offset = RAW[tensor.itemsize], RAW[2 * tensor.itemsize], int(tensor.storage_offset())
+        strides, geometry = [stride // 2 for stride in tensor.stride()], _geometry_for((tensor.shape, tensor.stride()))
+        pairs = self._fixed(
+            tensor.new_empty(0, dtype=wide).set_(tensor.untyped_storage(), offset // 2, tensor.shape, strides)
+        )
+        if offset & 1:
+            shift, out = (
+                self._fixed(torch.tensor(8 * tensor.itemsize, dtype=wide)),
+                self._buffer("pairs", wide, geometry),
+            )
+            pairs = self._call(torch.bitwise_right_shift, pairs, shift, result=out, writes=True)
+        halves = self._copy(self._buffer(("halves", read), narrow, geometry), pairs)
+        return self._view(partial(torch.Tensor.view, dtype=tensor.dtype), halves)
+
     def _argument(self, argument: Any, operands: list[int]) -> int:
         if type(argument) is not Slot:
             return self._fixed(argument)
@@ -156,6 +175,11 @@ class Kernel:
         if self._moving.isdisjoint(operands):
             return self._fixed(function(*[self._registers[operand] for operand in operands]))
         return self._call(function, *operands)
+
+
+def _takes_every_other(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    is_even = strides[-1] == 2 and not any(stride & 1 for stride in strides)
+    return is_even and itemsize <= 2 and prod(shape) >= _WORTH_COMPACTING
 
 
 def _flipped(dimensions: tuple[int, ...], tensor: torch.Tensor) -> torch.Tensor:
