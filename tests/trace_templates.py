@@ -81,7 +81,8 @@ ARITHMETIC = _lines("""
     ({element} * {element2}).view(1) * {x} ; {x}.add({number}) ; {integers}.add({integer_operand}, alpha=3)
     -{x} ; abs({x}) ; {x}.reciprocal() ; {x}.exp() ; {x}.log() ; {x}.sqrt() ; {x}.tanh() ; {x}.sign() ; {x}.relu()
     {x}.floor() ; {x}.ceil() ; {x}.trunc() ; {x}.round() ; {x}.isnan() ; {x}.isfinite() ; {x} ** 2 ; {x}.pow(3)
-    {x} ** 0.5
+    {x} ** 0.5 ; {x}.log2() ; {x}.nan_to_num() ; {floats}.frexp() ; {floats}.floor().exp2() ; {x}.signbit()
+    {x}.copysign({y}.nan_to_num()) ; {floats}[None].maximum(torch.tensor(0.3))
     {x}.square() ; {x}.clamp(-1, 2) ; {x}.clip(min={number}) ; {x}.clamp_min({number}) ; {x}.clamp_max({number})
     {integers}.clamp({integer_operand}) ; {integers}.maximum({integer_operand}) ; {integers}.minimum({integer_operand})
     {x} == {y} ; {x} != {number} ; {x} < {y} ; {x} <= {number} ; {x} > {y} ; {x} >= {y}
@@ -135,6 +136,8 @@ BLOCKS = {
 DEFERRED = _lines("""
     {floats}.sum({dim}) ; {floats}.sigmoid() ; {floats}[{box}].sigmoid_() ; {floats}.add({fitting}, alpha=0.3)
     {matrix}.float() @ {x}.float().T ; {floats}.nan_to_num().max({dim}) ; {floats}.maximum({y}) ; {floats}.cumsum({dim})
+    {x}.clamp({y}, {same}) ; {x}.clamp_(max={fitting}) ; {x}.abs().amax({dim}, True) * {x} ; {x}.argsort({dim}, True)
+    {x}.gather({dim}, {twin}.argmin({dim}, True)) ; {x}.topk(1, {dim}) ; {integers}.sum({dims}) ; {x}.any({dim})
     {floats}.exp2() ; {floats}.norm() ; torch.fft.irfft(torch.fft.rfft({floats}.float().contiguous()))
     torch.fft.ifft(torch.fft.rfft({floats}.float().contiguous())).real ; torch.max_pool1d({floats}.float(), 2)
 """)

@@ -116,7 +116,7 @@ def test_every_other_element(dtype, columns, tmp_path):
     def convert(tensors):
         w = tensors["w"]
         even, odd = w[:, :-1:2], w[:, 1::2]
-        return {"a": tensors["a"], "even": even, "odd": odd, "flat": w.flatten()[1::2], "flipped": odd.flip(1).float()}
+        return {"a": tensors["a"], "even": even, "odd": odd, "flat": w.flatten()[1::2], "flipped": odd.float().flip(1)}
 
     for name in "even", "odd", "flat", "flipped":
         assert_matches_eager(lambda tensors, name=name: {name: convert(tensors)[name]}, tensors)
