@@ -9,6 +9,7 @@ import torch
 from regiontensor.algebra.cover import covers
 from regiontensor.algebra.nest import Nest, count, from_fields
 from regiontensor.errors import UnsupportedRegionOp
+from regiontensor.planning.aliasing import lender, result_places
 from regiontensor.planning.batches import Batch, Piece, batches
 from regiontensor.planning.destinations import Destination, FileRange, Fresh, Memory, bounds_of
 from regiontensor.planning.locate import Locator
@@ -17,7 +18,7 @@ from regiontensor.planning.overlaps import depths
 from regiontensor.planning.tasks import TILE
 from regiontensor.planning.windows import Staged, by_calls, shared_batches, window_batches
 from regiontensor.regions.blocks import Block, Contents
-from regiontensor.regions.deferred import Call, calls_of, in_dependency_order
+from regiontensor.regions.deferred import Call, Result, calls_of, in_dependency_order
 from regiontensor.regions.layout import CPU, footprint, layout_of, row_major
 from regiontensor.regions.sources import Source
 from regiontensor.regions.values import Value, through_flags
@@ -39,7 +40,9 @@ class Node:
     """What else it waits for."""
 
     call: Call | None = None
-    arguments: Sequence[Memory] = ()
+    arguments: Sequence[Memory | Result] = ()
+    place: Memory | None = None
+    """The destination that takes the result of the call."""
 
 
 class Schedule:
@@ -120,12 +123,15 @@ class Schedule:
             else:
                 plain.append((memory, dtype, blocks))
         added = []
+        # With overlapping destinations or files, not all that reads a result is at hand.
+        waiting = [piece for needs, own in pieces.items() if needs for piece in own]
+        places = {} if after or len(staged) > 1 else result_places(waiting)
         for needs in _by_shared_calls(list(pieces | staged)):
             # A call waits for what else its first user does, or its result would be held meanwhile.
             supplied = [call for call in needs if call.function is None]
             for call in in_dependency_order(needs, self._scheduled):
                 if call.function is not None:
-                    self._add_call(call, supplied)
+                    self._add_call(call, supplied, places.get(call))
             own = batches(pieces.get(needs, []), self._tile_size)
             unshared = staged.get(needs, [])
             if self.locator.met_calls:
@@ -136,15 +142,16 @@ class Schedule:
             self.nodes.append(added[-1])
         return added
 
-    def _add_call(self, call: Call, after: list[Call]) -> None:
-        name = f"an operand of {call.name} at {call.line}"
-        memories = [Memory(bounds_of(argument.filled), CPU) for argument in call.arguments]
-        pieces: list[Piece] = [
-            (memory, argument.layout.dtype, self._checked(name, argument.blocks, memory.bounds.footprint))
-            for memory, argument in zip(memories, call.arguments)
-        ]
-        needs = calls_of(block for _, _, blocks in pieces for block in blocks)
-        self.nodes.append(Node(batches(pieces, self._tile_size), needs, after, call, memories))
+    def _add_call(self, call: Call, after: list[Call], place: Memory | None) -> None:
+        name, call.is_placed = f"an operand of {call.name} at {call.line}", place is not None
+        arguments: list[Memory | Result] = []
+        pieces: list[Piece] = []
+        for argument in call.arguments:
+            memory = Memory(bounds_of(argument.filled), CPU)
+            blocks = self._checked(name, argument.blocks, memory.bounds.footprint)
+            arguments.append(lender(call, argument) or memory)
+            pieces += [(memory, argument.layout.dtype, blocks)] if arguments[-1] is memory else []
+        self.nodes.append(Node(batches(pieces, self._tile_size), call.needs, after, call, arguments, place))
 
     def _checked(self, name: str, blocks: list[Block], target: Nest | None) -> list[Block]:
         """`blocks`, once it is certain that they write each address of `target` exactly once."""

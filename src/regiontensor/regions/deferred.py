@@ -36,6 +36,13 @@ class Call:
     promotion: torch.dtype | None = None
     """The default dtype of tracing, if the call promotes its integers to that. It may be another when the call runs."""
 
+    writes: bool = True
+    into: Callable[..., object] | None = None
+    """Like `function`, but it takes tensors for the results too."""
+
+    is_placed: bool = False
+    """Whether a plan has its result written into a destination."""
+
     slicing: Reduction | Selection | None = None
 
     @property
@@ -44,7 +51,7 @@ class Call:
 
     @property
     def result_bytes(self) -> int:
-        return sum([reach(layout) * layout.dtype.itemsize for layout in self.results])
+        return 0 if self.is_placed else sum([reach(layout) * layout.dtype.itemsize for layout in self.results])
 
     @property
     def needs(self) -> tuple["Call", ...]:

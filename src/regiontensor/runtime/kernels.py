@@ -33,10 +33,17 @@ class Kernel:
     Args:
         devices: Those of the tensors that move.
         even: Whether all of those start at even addresses.
+        aliased: Whether a read may be of the destination, which only the last step can then write.
     """
 
     def __init__(
-        self, tile: Tile, scratch: torch.Tensor, buffers: Buffers, devices: Sequence[torch.device], even: bool
+        self,
+        tile: Tile,
+        scratch: torch.Tensor,
+        buffers: Buffers,
+        devices: Sequence[torch.device],
+        even: bool,
+        aliased: bool,
     ) -> None:
         program, tiling = tile.program, tile.tiling
         self._buffers, self._device = buffers, program.device_for(devices[_DESTINATION])
@@ -66,7 +73,8 @@ class Kernel:
             values.append((register, geometry))
         own = (tiling.shape, tiling.strides) if devices[_DESTINATION] == self._device else None
         for step in program.steps:
-            values.append(self._add(step, [values[index] for index in step.inputs], own))
+            may_write = not aliased or step is program.steps[-1]
+            values.append(self._add(step, [values[index] for index in step.inputs], own if may_write else None))
         register, geometry = values[-1]
         itemsize = program.steps[-1].operation.dtype.itemsize if program.steps else program.reads[-1].itemsize
         if register != _DESTINATION and set(devices) == {CPU} and is_transposed(*geometry, itemsize):

@@ -162,7 +162,7 @@ class Pool:
                 if job is None:
                     assert node.call is not None
                     with torch_threads(self._torch_threads):
-                        self.results[node.call] = run_call(node.call, list(map(self.tensors.pop, node.arguments)))
+                        self.results[node.call] = self._run_call(node.call, node)
                     with self._lock:
                         self._finish(node)
                 else:
@@ -171,6 +171,10 @@ class Pool:
                         if self._finished is not None and node.call is None:
                             self._finished(job.nbytes)
                         self._count_down(node)
+
+    def _run_call(self, call: Call, node: Node) -> list[torch.Tensor]:
+        operands = [self.tensors.pop(at) if isinstance(at, Memory) else at.lend(self.results) for at in node.arguments]
+        return run_call(call, operands, None if node.place is None else self.tensors[node.place])
 
     def _take(self, number: int) -> tuple[Node, Job | None, threading.Thread | None] | None:
         """A job or a call for the thread with this number, and a thread for it to start. None when it is to end."""
@@ -227,7 +231,7 @@ class Pool:
 
     def _start(self, index: int, node: Node) -> None:
         with without_overrides(), torch.inference_mode(False):  # a call may write to its operands
-            self.tensors.update({memory: temporary(memory.bounds.layout) for memory in node.arguments})
+            self.tensors |= {each: temporary(each.bounds.layout) for each in node.arguments if isinstance(each, Memory)}
         self._unfinished[node] = 1  # until all its jobs are made
         size = sum([batch.nbytes for batch in node.batches]) // (_JOBS_A_THREAD * self._limits.threads)
         # Calls come first, so that other work overlaps them, and then what lets go of their results.

@@ -105,10 +105,11 @@ class Worker:
                 flat = origin.lend(self._results)
                 moving.append((flat, dtype, access.shape, access.strides, address + int(flat.storage_offset()), step))
         devices, even = [each[0].device for each in moving], {(each[4] | each[5]) & 1 for each in moving} == {0}
-        key = program, tiling, even, *devices, *[None if origin else address for origin, address in inputs]
+        aliased = any(each[0].data_ptr() == destination.data_ptr() for each in moving[1:])
+        key = program, tiling, even, aliased, *devices, *[None if origin else address for origin, address in inputs]
         if (kernel := self._kernels.get(key)) is None:
             allocations = self._buffers.allocations
-            kernel = Kernel(tile, self._own[Own.SCRATCH], self._buffers, devices, even)
+            kernel = Kernel(tile, self._own[Own.SCRATCH], self._buffers, devices, even, aliased)
             if allocations != self._buffers.allocations or len(self._kernels) == _MOST_KERNELS:
                 self._kernels.clear()  # they would keep the buffers that were replaced
             self._kernels[key] = kernel

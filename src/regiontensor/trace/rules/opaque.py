@@ -20,7 +20,6 @@ from regiontensor.regions.layout import Layout, is_dense, layout_of, reach, row_
 from regiontensor.regions.operations import BoundOperator, Slot, constant, map_arguments, tensors_in
 from regiontensor.regions.reductions import slicing_of
 from regiontensor.regions.values import Value, filled
-from regiontensor.runtime.buffers import temporary
 from regiontensor.trace.rules.views import fit_output
 from regiontensor.trace.rules.writes import assign, check_overlap
 from regiontensor.trace.tensor import Interception, RegionTensor, new
@@ -109,13 +108,8 @@ class _Outputs:
 
     function: BoundOperator
     written: list[int]
-    layouts: Sequence[Layout] = ()
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        # Losses first grow their 0-d result to the size of an operand, and would warn of that.
-        if any(layout.shape for layout in self.layouts) and (with_out := self.function.with_out(len(tensors))):
-            # Torch would allocate small pages, whose first touch can cost more than the operation.
-            return self.among(tensors, with_out(*tensors, *map(temporary, self.layouts)))
         return self.among(tensors, self.function(*tensors))
 
     def among(self, tensors: Sequence[torch.Tensor], result: Any) -> list[torch.Tensor]:
@@ -157,13 +151,15 @@ def defer(operator: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any
         return run_eagerly(operator, *arguments, **keywords)
     if not all(tensor.is_meta and tensor.layout == torch.strided and not tensor.is_quantized for tensor in produced):
         return run_eagerly(operator, *arguments, **keywords)
-    outputs.layouts = layouts = [_own_layout(tensor) for tensor in produced]
+    layouts = [_own_layout(tensor) for tensor in produced]
     promotion = invocation.promotion(layouts)
     new_dtypes = {layout.dtype.to_real() for layout in layouts[len(written) :]}
     if promotion and new_dtypes - {promotion, torch.bool}:  # some meta kernels ignore the default dtype
         return run_eagerly(operator, *arguments, **keywords)
     call = Call(invocation.name, outputs, [invocation.value(tensor).as_argument() for tensor in tensors], layouts)
-    call.promotion = promotion
+    call.promotion, call.writes = promotion, bool(written)
+    if any(layout.shape for layout in layouts):  # a loss first grows its 0-d `out`, and would warn of that
+        call.into = invocation.function.with_out(len(tensors))
     if isinstance(operator, OpOverload) and layouts:
         call.slicing = slicing_of(operator, dict(zip(parameters(operator), arguments), **keywords), layouts[0].dtype)
     values = [Value(layout, call.contents(index)) for index, layout in enumerate(layouts)]
