@@ -1,7 +1,9 @@
 import gc
 import os
+import sys
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("recipe_runs", "saved")
@@ -17,6 +19,13 @@ def short_collections():
     """Each full collection would take a second or two to walk the objects of torch and transformers again."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def recipe_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

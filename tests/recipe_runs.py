@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from stored import assert_same
 
+from regiontensor import recipes
 from regiontensor.cli import main
 
 EXAMPLES = Path(__file__).parent.parent / "docs" / "examples"
@@ -16,7 +17,7 @@ TOKENS = torch.tensor([[1, 5, 9, 2, 7]])
 
 
 def recipe(name):
-    return runpy.run_path(str(EXAMPLES / f"{name}.py"))["convert"]
+    return getattr(recipes, name, None) or runpy.run_path(str(EXAMPLES / f"{name}.py"))["convert"]
 
 
 def store(tensors, config=None, directory="in"):
@@ -30,8 +31,11 @@ def read_config(directory):
 
 
 def status(name, source="in", **settings):
-    options = [f"--set={key}={value}" for key, value in settings.items()]
-    return main(["convert", str(source), "out", "--with", f"{EXAMPLES / name}.py:convert", *options])
+    options = [
+        f"--set={key}={json.dumps(value) if isinstance(value, list) else value}" for key, value in settings.items()
+    ]
+    reference = name if name in recipes.__all__ else f"{EXAMPLES / name}.py:convert"
+    return main(["convert", str(source), "out", "--with", reference, *options])
 
 
 def converted(name, source="in", *, takes_config=True, **settings):
@@ -43,10 +47,10 @@ def converted(name, source="in", *, takes_config=True, **settings):
     return found
 
 
-def random_model(kind, directory="in", **options):
+def random_model(kind, directory="in", dtype=torch.float32, **options):
     sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
-    config = transformers.AutoConfig.for_model(kind, bos_token_id=0, eos_token_id=0, **sizes, **options)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    config = transformers.AutoConfig.for_model(kind, bos_token_id=0, eos_token_id=0, **sizes | options)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
     for parameter in model.parameters():
         parameter.normal_(std=0.3)
     model.save_pretrained(directory)
@@ -55,6 +59,10 @@ def random_model(kind, directory="in", **options):
 
 def llama(**options):
     return random_model("llama", **{"intermediate_size": 24, "num_key_value_heads": 2} | options)
+
+
+def relative_error(found, expected):
+    return ((found.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
 def logits(directory):

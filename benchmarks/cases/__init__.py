@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from benchmarks import conversions as convert
 from benchmarks import quantisers
-from benchmarks.cases import floors, gpu, ours, peers, web
+from benchmarks.cases import floors, gpu, ours, peers, tools, web
 from regiontensor import load, open_checkpoint
 
 OURS, FLOOR, EAGER = "regiontensor", "floor", "load_file + eager"
@@ -75,6 +75,10 @@ def quantising(checkpoint, kind):
             ("to-nvfp4", "NVFP4", quantisers.nvfp4),
         ]
     }
+
+
+def against_ptq(title, scheme):
+    return Case(title, "llama", {OURS: tools.quantising(scheme), **both_ways("llm-compressor", tools.ptq(scheme))})
 
 
 def to_gpu(title, checkpoint, conversion, fraction=1.0):
@@ -169,6 +173,10 @@ CASES = {
     "capped-tenth": saving("Stack and cast 0.27 GB, capped", "experts_tenth", convert.stack_and_cast, _CAP),
     "capped": saving("Stack and cast 2.7 GB, capped", "experts", convert.stack_and_cast, _CAP),
     "tiny-tenth": saving("10,000 tiny tensors, file to file", "tiny_tenth", convert.unchanged),
+    "ptq-block": against_ptq("Quantise to FP8 by block", "FP8_BLOCK"),
+    "ptq-row": against_ptq("Quantise to FP8 by row", "FP8_DYNAMIC"),
+    "ptq-mxfp4": against_ptq("Quantise to MXFP4", "MXFP4A16"),
+    "merge": Case("Average of three models", "llamas", {OURS: tools.merging, **both_ways("mergekit", tools.mergekit)}),
     "gpu-whole": to_gpu("whole load", "experts", convert.stack_experts),
     "gpu-rank": to_gpu("one rank of 8", "experts", convert.rank_of_experts, 1 / 8),
     "gpu-cast": to_gpu("cast to float16", "dense", convert.cast),

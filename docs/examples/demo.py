@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from stack_experts import convert
 
 from regiontensor import RemapLoadPlanner, open_checkpoint, save_checkpoint
+from regiontensor.recipes import stack_experts
 
 LAYERS, EXPERTS, HIDDEN, INNER = 4, 32, 1024, 384
 RANK, RANKS = 3, 8
@@ -57,7 +57,7 @@ def main(root):
     source = root / "original"
     make_checkpoint(source)
     checkpoint = open_checkpoint(source)
-    converted = convert(checkpoint)  # ordinary torch code, which reads nothing here
+    converted = stack_experts(checkpoint)  # ordinary torch code, which reads nothing here
     size = sum(tensor.nbytes for tensor in checkpoint.values())
     print(f"Made {LAYERS} layers of {EXPERTS} experts: {len(checkpoint)} tensors, {size / 1e6:.0f} MB.")
     print(f"The conversion stacks the experts and joins gate and up, which gives {len(converted)} tensors.\n")
@@ -68,11 +68,11 @@ def main(root):
     baseline = peak_memory()
     print(f"{'':<40}{'read':>10}{'time':>10}{'peak memory':>13}")
     with measured("regiontensor: convert, file to file", whole_read, baseline):
-        save_checkpoint(convert(open_checkpoint(source)), root / "converted")
+        save_checkpoint(stack_experts(open_checkpoint(source)), root / "converted")
     with measured(f"regiontensor: load rank {RANK} of {RANKS}", rank_read, baseline):
-        shard = RemapLoadPlanner(one_rank(convert(open_checkpoint(source)))).plan().execute()
+        shard = RemapLoadPlanner(one_rank(stack_experts(open_checkpoint(source)))).plan().execute()
     with measured("eager torch: load all and convert", size, baseline):
-        eager = convert(load_all(source))
+        eager = stack_experts(load_all(source))
 
     print()
     check("The converted files", load_all(root / "converted"), eager)

@@ -36,7 +36,7 @@ _MODULES = {
     "save_checkpoint": "api.save",
     "tracing": "trace.factories",
 }
-_FRONT_ENDS = ("hf", "testing")
+_FRONT_ENDS = ("hf", "recipes", "testing")
 __all__ = [*_MODULES]
 
 

@@ -7,6 +7,8 @@ from types import FrameType
 _LIBRARIES = frozenset(
     {"regiontensor", "torch", "einops", "functorch", "safetensors", "numpy", "copy", "contextlib", "functools"}
 )
+RECIPES = "regiontensor.recipes."
+"""These modules count as the user's code."""
 
 
 class CheckpointError(Exception):
@@ -33,9 +35,11 @@ class UnsupportedRegionOp(Exception):
 
 
 def user_line() -> str:
-    """`file:line` of the innermost caller outside this package and the tensor libraries."""
+    """`file:line` of the innermost caller outside this package and the tensor libraries, or in a recipe."""
     frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+    while frame.f_back and (module := frame.f_globals.get("__name__", "")).partition(".")[0] in _LIBRARIES:
+        if module.startswith(RECIPES):
+            break
         frame = frame.f_back
     return f"{os.fspath(frame.f_code.co_filename)}:{frame.f_lineno}"
 

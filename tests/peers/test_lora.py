@@ -1,7 +1,6 @@
 """What the LoRA recipe writes loads in transformers as the model that peft's `merge_and_unload` gives."""
 
 import json
-import sys
 from pathlib import Path
 
 import peft
@@ -13,19 +12,11 @@ from stored import assert_same
 
 from regiontensor.cli import main
 
-RECIPE = Path(__file__).parents[2] / "docs" / "examples" / "merge_lora.py"
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXT = SIZES | {"vocab_size": 50, "num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
 VISION = SIZES | {"image_size": 8, "patch_size": 4}
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-@pytest.fixture(autouse=True)
-def scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-    torch.manual_seed(0)
+pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.usefixtures("recipe_directory")]
 
 
 def save_base(name, tied=False, dtype=torch.float32):
@@ -59,7 +50,7 @@ def save_adapter(kind, vocabulary=None, **options):
 
 
 def merge(destination="out", *options):
-    return main(["convert", "base", destination, "--with", str(RECIPE), "--set", "adapter=adapter", *options])
+    return main(["convert", "base", destination, "--with", "merge_lora", "--set", "adapter=adapter", *options])
 
 
 def assert_agrees(kind, vocabulary=None):
@@ -170,6 +161,26 @@ def test_a_config_that_peft_fails_on_is_refused(capsys, change, words):
         peft.PeftModel.from_pretrained(load(kind, None), "adapter")
     assert merge() == 2
     assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        {"target_modules": ["q_proj"]},
+        {"target_modules": r".*\.0\..*_proj"},
+        {"target_modules": ["q_proj", "up_proj"], "exclude_modules": ["mlp.up_proj"]},
+        {"target_modules": ["q_proj", "up_proj"], "layers_to_transform": 0},
+        {"target_modules": ["q_proj", "up_proj"], "layers_to_transform": [1], "layers_pattern": "layers"},
+    ],
+)
+def test_factors_that_peft_would_ignore_are_refused(capsys, choice):
+    save_adapter(kind := save_base("LlamaForCausalLM"), **choice)
+    assert_agrees(kind)
+    narrower = Path("adapter/adapter_config.json").read_text()
+    save_adapter(kind, target_modules=["q_proj", "up_proj"])
+    Path("adapter/adapter_config.json").write_text(narrower)
+    assert merge("other") == 2
+    assert "which PEFT would ignore" in capsys.readouterr().err
 
 
 def test_attention_beside_experts_that_transformers_joins():

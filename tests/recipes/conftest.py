@@ -1,16 +1,12 @@
-import sys
 from pathlib import Path
 
 import pytest
-import torch
 from recipe_runs import status
 
 
 @pytest.fixture(autouse=True)
-def scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-    torch.manual_seed(0)
+def scratch(recipe_directory):
+    """Each test here has a directory of its own."""
 
 
 @pytest.fixture

@@ -152,6 +152,8 @@ def test_merge_lora_refuses(refused):
         (pair("q") | {"q.lora_B.bias": torch.ones(4)}, {}, "lora_B.bias"),
         (pair("q") | {"q.lora_B.bias": torch.ones(4)}, {"lora_bias": True}, "has no q.bias"),
         (pair("q"), {"lora_bias": True}, "lacks q.lora_B.bias"),
+        (pair("q"), {"target_modules": ["k", "aq"]}, "q, which PEFT would ignore"),
+        (pair("q"), {"target_modules": "q("}, "malformed"),
         (pair("q"), {"r": 4}, "q have rank 2"),
         (pair("q"), {"r": 0}, "q have rank 2"),
         (pair("q"), {"r": 2, "rank_pattern": {"q": 3}}, "give 3"),

@@ -52,6 +52,8 @@ def parser() -> ArgumentParser:
     diff.add_argument("--atol", type=_tolerance, help="accept |a - b| <= ATOL + RTOL * |b|")
     diff.add_argument("--rtol", type=_tolerance, help="see --atol")
     diff.add_argument("--ignore-dtypes", action="store_true", help="accept another dtype, if the values match")
+
+    command("recipes", "list the conversions that --with finds by name, and their settings")
     return root
 
 
@@ -62,8 +64,9 @@ def _add_conversion(command: ArgumentParser) -> None:
         dest="functions",
         action="append",
         default=[],
-        metavar="FILE.py:FUNCTION",
-        help="a function from a dict of tensors to a dict of tensors; repeat it to chain several",
+        metavar="RECIPE|FILE.py:FUNCTION",
+        help="a name from `regiontensor recipes`, or your function from a dict of tensors to another; "
+        "repeat it to chain several",
     )
     command.add_argument(
         "--set",

@@ -14,7 +14,7 @@ import torch
 from regiontensor.api.load import readable, symbolic_tensors
 from regiontensor.cli.casting import PLAIN, checked_cast, kinds_of, main_dtype, narrows, set_dtype, wider_than_the_bulk
 from regiontensor.cli.failures import UsageError
-from regiontensor.cli.functions import Function
+from regiontensor.cli.functions import SUPPLIED, Function
 from regiontensor.cli.listings import folded_list, source_remarks
 from regiontensor.cli.quantisation import are_plain, drop_quantisation, quantised, refuse_quantised
 from regiontensor.compat import without_collection
@@ -156,7 +156,7 @@ def adopted_config(destination: Path, conversion: Conversion, overwrite: bool) -
 
 
 def _check(functions: list[Function], settings: Mapping[str, str]) -> None:
-    known = {name for function in functions for name in function.parameters} - {"config", "companion_files"}
+    known = {name for function in functions for name in function.parameters} - {*SUPPLIED}
     for name in settings:
         if name not in known:
             raise UsageError(

@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from regiontensor.errors import CheckpointError, UnsupportedRegionOp
+from regiontensor.errors import RECIPES, CheckpointError, UnsupportedRegionOp
 
 _EXPLAINED = (CheckpointError, UnsupportedRegionOp)
 
@@ -31,11 +31,11 @@ def users_code() -> Iterator[None]:
         ) from None
     except Exception as error:
         report = traceback.TracebackException.from_exception(error)
-        packages = [
-            frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in traceback.walk_tb(error.__traceback__)
-        ]
+        modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
         report.stack[:] = [
-            frame for frame, package in zip(report.stack, packages) if package not in ("regiontensor", "torch")
+            frame
+            for frame, module in zip(report.stack, modules)
+            if module.startswith(RECIPES) or module.partition(".")[0] not in ("regiontensor", "torch")
         ]
         raise ConversionFault("".join(report.format(chain=False)).rstrip()) from error
 

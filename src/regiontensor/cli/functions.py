@@ -16,26 +16,20 @@ from regiontensor.cli.failures import UsageError, users_code
 from regiontensor.cli.modules import run_file
 from regiontensor.trace.factories import tracing
 
+SUPPLIED = ("config", "companion_files")
+"""The parameters that get their values by their names alone."""
+
 _PLAIN = {kind.__name__: kind for kind in (bool, int, float, str)}
+_LISTS = {str(kind): kind for kind in (list[int], list[float], list[str])}
 _OPTIONAL = re.compile(r"(?:typing\.)?Optional\[(.+)\]|(.+) \| None")
 _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
 class Function:
-    """One `--with FILE.py:FUNCTION`."""
+    """One `--with FILE.py:FUNCTION` or `--with RECIPE`."""
 
     def __init__(self, reference: str) -> None:
-        path, _, name = reference.rpartition(":")
-        if not path or not name.isidentifier():
-            path, name = reference, "convert"
-        module = run_file(os.path.expanduser(path))
-        self.name = f"{path}:{name}"
-        self._function: Callable[..., Any] = getattr(module, name, None)  # type: ignore[assignment]
-        if not callable(self._function):
-            own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
-            raise UsageError(
-                f"{path} has no function {name!r}. It defines {', '.join(own) or 'none'}. Give FILE.py:FUNCTION."
-            )
+        self.name, self._function = _find(reference)
         parameters = list(inspect.signature(self._function).parameters.values())
         if not parameters:
             raise UsageError(f"{self.name} takes no arguments. Give it one for the dict of tensors.")
@@ -73,8 +67,28 @@ class Function:
         return dict(result)
 
 
+def _find(reference: str) -> tuple[str, Callable[..., Any]]:
+    if reference.isidentifier():
+        import regiontensor.recipes as recipes
+
+        if reference in recipes.__all__:
+            return reference, getattr(recipes, reference)
+        if not os.path.isfile(reference):
+            raise UsageError(f"There is no recipe {reference}. Give FILE.py:FUNCTION, or {', '.join(recipes.__all__)}.")
+    path, _, name = reference.rpartition(":")
+    if not path or not name.isidentifier():
+        path, name = reference, "convert"
+    module = run_file(os.path.expanduser(path))
+    if not callable(function := getattr(module, name, None)):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise UsageError(
+            f"{path} has no function {name!r}. It defines {', '.join(own) or 'none'}. Give FILE.py:FUNCTION."
+        )
+    return f"{path}:{name}", function
+
+
 def _parse(text: str, parameter: Parameter) -> Any:
-    """As the plain type of the parameter's annotation or default. Failing that, as JSON, or else as text."""
+    """As the plain type or list of the parameter's annotation or default. Failing that, as JSON, or else as text."""
     annotation = parameter.annotation.__name__ if type(parameter.annotation) is type else str(parameter.annotation)
     # As text, since that is all there is under `from __future__ import annotations`.
     if optional := _OPTIONAL.fullmatch(annotation):
@@ -83,12 +97,15 @@ def _parse(text: str, parameter: Parameter) -> Any:
         annotation = optional[1] or optional[2]
     if re.fullmatch(r"[\w.]*Path", annotation) or isinstance(parameter.default, Path):
         return Path(text)
-    kind = _PLAIN.get(annotation) or _PLAIN.get(type(parameter.default).__name__)
+    kind: Any = _PLAIN.get(annotation) or _PLAIN.get(type(parameter.default).__name__)
+    if is_list := annotation in _LISTS and not text.startswith("["):
+        kind = _LISTS[annotation]
     if kind is None:
         with suppress(msgspec.DecodeError):
             return msgspec.json.decode({"True": "true", "False": "false", "None": "null"}.get(text, text))
         return text
     try:
-        return msgspec.convert(text, kind, strict=False)
+        return msgspec.convert(text.split(",") if is_list else text, kind, strict=False)
     except msgspec.ValidationError:
-        raise UsageError(f"--set {parameter.name}={text}: `{parameter.name}` must be {kind.__name__}.") from None
+        expected = annotation if is_list else kind.__name__
+        raise UsageError(f"--set {parameter.name}={text}: `{parameter.name}` must be {expected}.") from None

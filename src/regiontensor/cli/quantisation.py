@@ -45,7 +45,7 @@ def refuse_quantised(tensors: Mapping[str, torch.Tensor], config: dict[str, Any]
     causes += [f"config.json has a {key}" for part in sections(config) for key in _keys_in(part) if part[key]]
     if causes:
         raise UsageError(
-            f"--dtype cannot cast quantised weights: {causes[0]}. Dequantise them with --with, or leave --dtype out."
+            f"--dtype cannot cast quantised weights: {causes[0]}. Add `--with dequantize`, or leave --dtype out."
         )
 
 

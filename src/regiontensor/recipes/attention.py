@@ -1,37 +1,37 @@
-"""Fuse the query, key and value projections of each attention layer, one after the other.
-
-    regiontensor convert SRC DST --with fuse_qkv.py:convert
-
-`{q,k,v}_proj.weight` become `qkv_proj.weight`, and their biases `qkv_proj.bias`. Cross-attention stays as it is,
-since its queries have another input than its keys and values.
-"""
+"""Fusing the projections of attention."""
 
 import re
 
 import torch
 
-import regiontensor as rt
+from regiontensor.errors import CheckpointError
+from regiontensor.recipes.common import Tensors
 
 PROJECTION = re.compile(r"(.*\.|)([qkv])_proj\.(.+)")
 CROSS_ATTENTION = re.compile(r"\b(encoder|cross)_?(attn|attention)\b")
 
 
-def convert(tensors):
-    converted, layers = {}, {}
+def fuse_qkv(tensors: Tensors) -> dict[str, torch.Tensor]:
+    """Join `q_proj`, `k_proj` and `v_proj` into `qkv_proj`, one after the other, and their biases too.
+
+    Cross-attention stays as it is, since its queries have another input than its keys and values.
+    """
+    converted = {}
+    layers: dict[str, dict[tuple[str, str], torch.Tensor]] = {}
     for name, tensor in tensors.items():
         if not (match := PROJECTION.fullmatch(name)) or CROSS_ATTENTION.search(name):
             converted[name] = tensor
         elif match[3] in ("weight", "bias"):
             layers.setdefault(match[1], {})[match[2], match[3]] = tensor
         else:
-            raise rt.CheckpointError(f"Cannot fuse {name}: it is no plain weight or bias. Dequantise it first.")
+            raise CheckpointError(f"Cannot fuse {name}: it is no plain weight or bias. Dequantise it first.")
     if not layers:
-        raise rt.CheckpointError("Found nothing to fuse: no self-attention has a `q_proj`.")
+        raise CheckpointError("Found nothing to fuse: no self-attention has a `q_proj`.")
 
     for prefix, parts in layers.items():
-        weights = {role: parts.get((role, "weight")) for role in "qkv"}
-        if any(weight is None or weight.shape[1:] != weights["q"].shape[1:] for weight in weights.values()):
-            raise rt.CheckpointError(f"Cannot fuse {prefix}q_proj: it needs a k_proj and a v_proj of the same input.")
+        weights = {role: parts[role, "weight"] for role in "qkv" if (role, "weight") in parts}
+        if len(weights) < 3 or len({weight.shape[1:] for weight in weights.values()}) > 1:
+            raise CheckpointError(f"Cannot fuse {prefix}q_proj: it needs a k_proj and a v_proj of the same input.")
         converted[f"{prefix}qkv_proj.weight"] = torch.cat(list(weights.values()))
         if biases := {role: bias for (role, kind), bias in parts.items() if kind == "bias"}:
             # Some models, such as Whisper, leave out one bias, which is the same as one of zeros.

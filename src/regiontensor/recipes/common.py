@@ -1,0 +1,32 @@
+"""The types and the refusals that recipes share."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from regiontensor.errors import CheckpointError
+
+Tensors = Mapping[str, torch.Tensor]
+Config = dict[str, Any]
+
+CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+"""These store the weights of their linear layers transposed."""
+
+
+def require_plain(name: str, tensor: torch.Tensor) -> None:
+    if tensor.dtype.itemsize == 1 or not tensor.dtype.is_floating_point:
+        raise CheckpointError(f"{name} is quantised. Dequantise it first.")
+
+
+def require_known(setting: str, value: object, known: Collection[object]) -> None:
+    if value not in list(known):
+        choices = ", ".join(str(each) for each in known if each is not None)
+        raise CheckpointError(f"{setting}={value!r} is not supported. This recipe knows {choices}.")
+
+
+def pop_quantisation(config: Config) -> Config:
+    """Remove what the config, or that of its text model, says of quantisation, and give it."""
+    sections = config, config.get("text_config") or {}
+    found = [section.pop(key, None) for section in sections for key in ("quantization_config", "compression_config")]
+    return next(filter(None, found), {})
