@@ -67,10 +67,13 @@ def quantising(scheme):
 def ptq(scheme):
     def run(path):
         os.environ["HF_HUB_OFFLINE"] = "1"
+        from compressed_tensors.quantization import preset_name_to_scheme
         from llmcompressor import model_free_ptq
 
+        settings = preset_name_to_scheme(scheme, ["Linear"])
+        settings.weights.observer = "memoryless_minmax"  # for 4 bits its default searches for scales, for minutes
         with timed():
-            model_free_ptq(path, output_of(path), scheme, device="cpu")
+            model_free_ptq(path, output_of(path), settings, device="cpu")
         return output_of(path)
 
     return run
