@@ -55,7 +55,8 @@ def test_page(page, tmp_path, monkeypatch):
 
 def test_the_api_page_lists_the_public_names():
     listed = re.findall(r"^\| `(\w+)[(`]", prose(ROOT / "docs" / "api.md"), re.MULTILINE)
-    assert set(listed) == {*rt.__all__, *rt.hf.__all__, *rt.testing.__all__, "blocks", "sources", "materialize"}
+    modules = rt, rt.hf, rt.recipes, rt.testing
+    assert set(listed) == {*(name for module in modules for name in module.__all__), "blocks", "sources", "materialize"}
 
 
 def test_relative_links_resolve():

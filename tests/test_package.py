@@ -69,6 +69,7 @@ class Environment:
         done = call("bin/regiontensor", "convert", "in.safetensors", "out", "--with", "f.py:convert", cwd=self.root)
         assert done.stdout.startswith(str(self.packages))
         assert torch.equal(load_file(self.root / "out" / "model.safetensors")["t"], weight.T * 2)
+        assert "--with quantize_fp8" in call("bin/regiontensor", "recipes", cwd=self.root).stdout
         assert (self.packages / "regiontensor" / "py.typed").is_file()
 
 

@@ -196,7 +196,7 @@ def convert(t, flag: Optional[bool], name: Optional[str], path: Path, count: int
 
 
 def test_no_command_lists_the_commands(run):
-    assert "{inspect,convert,plan,diff}" in run("").err
+    assert "{inspect,convert,plan,diff,recipes}" in run("").err
 
 
 def test_functions_chain_and_import_their_neighbours(run, model, monkeypatch):

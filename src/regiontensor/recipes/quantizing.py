@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import filterfalse
 
 import torch
 from torch.nn.functional import pad
@@ -11,9 +12,14 @@ from regiontensor.recipes.common import CONV1D_MODELS, Config, Tensors, pop_quan
 
 # Only what is surely a linear layer, since a loader would take the codes of any other module for its values.
 LINEAR = re.compile(
-    r"(.*\.)?\d+\.(.*\.)?(\w*proj\w*|(c_)?fc\w*|c_attn|dense\w*|w[123qkvo]|wi(_\d)?|[qkvo]|query\w*|key|value)\.weight"
+    r"(.*\.)?\d+\.(.*\.)?"
+    r"(\w*proj\w*|(c_)?fc\w*|c_attn|dense\w*|query\w*|key|value|w[123]|([Ww]|to_)?(qkv|kv|[qkvoi])(_\w+)?|\w+_out)"
+    r"\.weight"
 )
-SENSITIVE = re.compile(r"embed|router|norm|lm_head|vision|visual|audio|projector|\b(x|dt)_proj")
+SENSITIVE = re.compile(
+    r"embed|router|norm\b|lm_head|vision|visual|audio|projector|\b(sam|asr)_|"
+    r"\b(x|dt|eh|weights)_proj|\bin_proj_(a|b|ba)\b"
+)
 STACKED_EXPERTS = re.compile(r"experts|moe\b")
 TIED_HEADS = ("lm_head", "lm_head.decoder", "cls.predictions.decoder", "proj_out", "output_projection")
 """Linear layers that a model may have though its checkpoint has no weight for them."""
@@ -160,12 +166,15 @@ def _compressed_tensors(
 
     # Loaders rename how a module's name begins, so each is named by the shortest ending that no quantised one has.
     taken = {ending for name in names for ending in endings(name.removesuffix(".weight"))}
-    free = {next((ending for ending in endings(module) if ending not in taken), None) or module for module in kept}
+    ignored = {f"re:.*({SENSITIVE.pattern})"}
+    for module in filterfalse(SENSITIVE.search, kept):
+        free = next((ending for ending in endings(module) if ending not in taken), None)
+        ignored.add(rf"re:(.*\.)?{re.escape(free)}$" if free else module)
     group = {"targets": ["Linear"], "format": format, "weights": weights, "input_activations": inputs}
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": format,
         "config_groups": {"group_0": group},
-        "ignore": [name if name in taken else rf"re:(.*\.)?{re.escape(name)}$" for name in sorted(free)],
+        "ignore": sorted(ignored),
     }
