@@ -122,8 +122,8 @@ def _to_mxfp4(name: str, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tens
     scaled = groups * ((254 - exponent) << 23).view(torch.float32)
     # Codes 0 to 7 stand for 0, 0.5, 1, 1.5, 2, 3, 4 and 6: the step doubles at 2 and at 4. Ties go to the even code.
     size = scaled.abs()
-    steps = torch.minimum((size * 2).round(), torch.minimum(size.round() + 2, (size / 2).round() + 4))
-    codes = steps.clamp(max=7).to(torch.uint8) | (scaled < 0).to(torch.uint8) << 3
+    steps = (size.clamp(max=2) * 2).round() + (size.clamp(2, 4).round() - 2) + ((size.clamp(4, 6) / 2).round() - 2)
+    codes = steps.to(torch.uint8) | (scaled < 0).to(torch.uint8) << 3
     exponent = torch.where(largest < torch.inf, exponent, 255)  # which stands for NaN
     return codes[..., ::2] | codes[..., 1::2] << 4, exponent.squeeze(-1).to(torch.uint8)
 
