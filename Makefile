@@ -18,8 +18,8 @@ test: .venv/has-dev
 test-sweeps: .venv/has-dev
 	$(call PYTEST,.venv) -m sweep --dist load
 
-test-peers: .venv/has-peers
-	$(call PYTEST,.venv) tests/peers
+test-peers: .venv-peers/has-peers
+	$(call PYTEST,.venv-peers) tests/peers
 
 # conda-forge builds Python on an old C library, so its `os` lacks calls and constants that other builds have.
 test-conda: .venv-conda/has-test
@@ -45,6 +45,12 @@ test-bounds:
 .venv/has-%: pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install -q -e '.[$*]'
+	touch $@
+
+# Apart, since transformers imports some of these libraries wherever they are installed, which would slow every test.
+.venv-peers/has-peers: pyproject.toml
+	test -d .venv-peers || $(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install -q -e '.[peers]'
 	touch $@
 
 # The packaging tests link setuptools by its list of files, which conda's build of it lacks.

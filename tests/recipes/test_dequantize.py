@@ -8,11 +8,9 @@ from stored import assert_same
 import regiontensor as rt
 
 
-@pytest.mark.parametrize(
-    "quantisation",
-    [{"weight_block_size": [128, 64]}, {"quant_method": "fp8", "weight_block_size": [128, 64]}],
-)
-def test_fp8(quantisation):
+@pytest.mark.parametrize("method", [None, "fp8", "fbgemm_fp8"])
+def test_fp8(method):
+    quantisation = {"quant_method": method, "weight_block_size": [128, 64]}
     rows, columns = torch.arange(576)[:, None] // 128, torch.arange(130) // 64
     scales = {
         "ragged.weight": ("_scale_inv", fp8(576, 130), torch.rand(5, 3), lambda scale: scale[rows, columns]),
@@ -20,12 +18,12 @@ def test_fp8(quantisation):
         "rows.weight": ("_scale", fp8(6, 6), torch.rand(6, 1).bfloat16(), lambda scale: scale),
         "whole.weight": ("_scale", fp8(4, 6), torch.rand(1), lambda scale: scale),
     }
-    tensors, expected = {"norm.weight": torch.rand(4), "whole.input_scale": torch.rand(())}, {}
+    tensors, expected = {"layer_scale_2": torch.rand(4), "whole.input_scale": torch.rand(())}, {}
     for name, (suffix, weight, scale, spread) in scales.items():
         tensors |= {name: weight, name + suffix: scale}
         expected[name] = (weight.float() * spread(scale).float()).half()
     store(tensors, {"torch_dtype": "bfloat16", "quantization_config": quantisation})
-    assert_same(converted("dequantize", dtype="float16"), expected | {"norm.weight": tensors["norm.weight"]})
+    assert_same(converted("dequantize", dtype="float16"), expected | {"layer_scale_2": tensors["layer_scale_2"]})
     assert read_config("out") == {"torch_dtype": "float16"}
     lazy = recipe("dequantize")(rt.open_checkpoint("in"), read_config("in"))
     assert not rt.RemapLoadPlanner(lazy).plan().deferred

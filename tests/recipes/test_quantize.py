@@ -66,10 +66,12 @@ def test_the_experts_of_gpt_oss():
 
 @pytest.mark.parametrize("name, settings, error", [scheme for scheme in SCHEMES if scheme[1] != {"per": "tensor"}])
 def test_a_shard_reads_its_own_rows(name, settings, error):
-    store({UP: torch.randn(1024, 160).bfloat16()})
-    quantised = getattr(rt.recipes, name)(rt.open_checkpoint("in"), {}, **settings)
+    quantise, weights = getattr(rt.recipes, name), {UP: torch.randn(1024, 160).bfloat16()}
+    store(weights)
+    quantised = quantise(rt.open_checkpoint("in"), {}, **settings)
     plan = rt.RemapLoadPlanner({key: tensor.chunk(8)[3] for key, tensor in quantised.items()}).plan()
     assert plan.bytes_read == 128 * 160 * 2
+    rt.testing.assert_matches_eager(lambda tensors: quantise(tensors, {}, **settings), weights)
 
 
 def test_refusals(refused):

@@ -25,8 +25,7 @@ def require_known(setting: str, value: object, known: Collection[object]) -> Non
         raise CheckpointError(f"{setting}={value!r} is not supported. This recipe knows {choices}.")
 
 
-def pop_quantisation(config: Config) -> Config:
-    """Remove what the config, or that of its text model, says of quantisation, and give it."""
+def quantisation_entries(config: Config) -> list[tuple[Config, str]]:
+    """Each section and key under which the config, or that of its text model, describes a quantisation."""
     sections = config, config.get("text_config") or {}
-    found = [section.pop(key, None) for section in sections for key in ("quantization_config", "compression_config")]
-    return next(filter(None, found), {})
+    return [(part, key) for part in sections for key in ("quantization_config", "compression_config") if part.get(key)]

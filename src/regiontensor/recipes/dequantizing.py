@@ -10,7 +10,7 @@ import torch
 
 from regiontensor.errors import CheckpointError
 from regiontensor.recipes.codes import fp4_values, group_of_each, integers, powers_of_two, spread
-from regiontensor.recipes.common import Config, Tensors, pop_quantisation, require_known
+from regiontensor.recipes.common import Config, Tensors, quantisation_entries, require_known
 
 Stored = dict[str, torch.Tensor]
 Weights = Iterator[tuple[str, torch.Tensor]]
@@ -34,7 +34,8 @@ def dequantize(tensors: Tensors, config: Config, dtype: str | None = None) -> di
     """
     dtype = dtype or config.get("dtype") or config.get("torch_dtype") or "bfloat16"
     require_known("dtype", dtype, ("bfloat16", "float16", "float32"))
-    scheme = pop_quantisation(config)
+    entries = quantisation_entries(config)
+    scheme: Config = next((section[key] for section, key in entries), {})
     readers = dict.fromkeys([None, "fp8", "fbgemm_fp8", "modelopt"], _scaled)
     readers |= {"mxfp4": _gpt_oss, "compressed-tensors": _compressed_tensors, "gptq": _gptq, "awq": _awq}
     require_known("quant_method", scheme.get("quant_method"), readers)
@@ -49,6 +50,8 @@ def dequantize(tensors: Tensors, config: Config, dtype: str | None = None) -> di
             raise CheckpointError(f"{name} belongs to another kind of quantisation than config.json describes.")
     if not converted:
         raise CheckpointError("Found no quantised weights.")
+    for section, key in entries:
+        del section[key]
     return rest | converted
 
 
@@ -67,7 +70,7 @@ def _stems(stored: Stored, suffix: str) -> list[str]:
 def _scaled(stored: Stored, scheme: Config) -> Weights:
     """The FP8 of DeepSeek, FBGEMM and ModelOpt, and ModelOpt's NVFP4. Even a `scale_inv` is a factor."""
     require_known("quant_algo", scheme.get("quant_algo"), MODELOPT_ALGORITHMS)
-    for name in _stems(stored, "_scale_2"):
+    for name in [name for name in stored if f"{name}_scale_2" in stored]:
         values = fp4_values(_take(stored, name, torch.uint8))
         scale = _take(stored, f"{name}_scale").float()
         scale = scale * spread(name, _take(stored, f"{name}_scale_2").float(), scale.shape, None)
@@ -91,10 +94,8 @@ def _compressed_tensors(stored: Stored, scheme: Config) -> Weights:
     if scheme.get("transform_config"):
         raise CheckpointError("config.json has a transform_config: these weights were rotated, and stay so as floats.")
     require_known("sparsity_config.format", (scheme.get("sparsity_config") or {}).get("format"), (None, "dense"))
-    for name in _stems(stored, "_scale"):
-        if not name.endswith(".weight"):
-            continue
-        group = _group_for(name.removesuffix(".weight"), list((scheme.get("config_groups") or {}).values()))
+    for module in _stems(stored, ".weight_scale"):
+        name, group = f"{module}.weight", _group_for(module, list((scheme.get("config_groups") or {}).values()))
         format, settings = group.get("format") or scheme.get("format", ""), group.get("weights") or {}
         require_known("format", format, COMPRESSED_FORMATS)
         is_mx, zero = format == "mxfp4-pack-quantized", None

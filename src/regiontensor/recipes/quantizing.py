@@ -8,7 +8,14 @@ import torch
 from torch.nn.functional import pad
 
 from regiontensor.errors import CheckpointError
-from regiontensor.recipes.common import CONV1D_MODELS, Config, Tensors, pop_quantisation, require_known, require_plain
+from regiontensor.recipes.common import (
+    CONV1D_MODELS,
+    Config,
+    Tensors,
+    quantisation_entries,
+    require_known,
+    require_plain,
+)
 
 # Only what is surely a linear layer, since a loader would take the codes of any other module for its values.
 LINEAR = re.compile(
@@ -143,7 +150,7 @@ def _linear_weights(tensors: Tensors, config: Config, keep: str | None) -> list[
 
 
 def _check(tensors: Tensors, config: Config, names: Sequence[str]) -> None:
-    if pop_quantisation(config):
+    if quantisation_entries(config):
         raise CheckpointError("config.json says that the model is quantised. Put `--with dequantize` first.")
     if not names:
         raise CheckpointError("Found no weight to quantise, such as `layers.0.mlp.up_proj.weight`.")
