@@ -156,6 +156,18 @@ EAGER = _lines("""
     real({x}.dtype, 0, [1]).set_({x}[{box}]).zero_().tolist() ; {x}.set_(real({x}.dtype, 0, {shape}))
 """)
 
+DRAWS = [
+    f"torch.manual_seed({{count}} + 9) and {draw}"
+    for draw in _lines("""
+    {floats}.normal_(1, 2) ; {floats}[{box}].uniform_() ; {x}.random_() ; {x}.random_(2) ; {x}[{box}].random_(0, 2)
+    {x}.bernoulli_(0.3) ; {x}.bernoulli_(({twin} > 0) * 0.7) ; torch.bernoulli(torch.full_like({floats}, 0.5))
+    {floats}.exponential_() ; {floats}.geometric_(0.4) ; {floats}.cauchy_() ; {floats}.log_normal_()
+    torch.rand_like({floats}) ; torch.randn_like({floats}) ; torch.randint_like({x}, 2) ; F.dropout({floats}, 0.3)
+    symbolically(lambda: torch.rand({shape})) ; symbolically(lambda: torch.randn({shape}, generator=torch.Generator()))
+    {floats}.normal_(generator=torch.Generator()) + torch.rand(1)
+""")
+]
+
 QUESTIONS = _lines("""
     {x}.is_same_size({y}) ; {x}.is_pinned() ; {x}.is_contiguous() ; {x}.is_set_to({x}.view_as({x}))
     {x}.is_set_to({x} * 2)
@@ -163,4 +175,4 @@ QUESTIONS = _lines("""
     {x}.element_size() ; {x}.nbytes ; {x}.type() ; {x}.device ; {x}.is_cpu ; {x}.is_meta ; {x}.is_floating_point()
 """)
 
-EVERYTHING = [*(template for family in BLOCKS.values() for template in family), *DEFERRED, *EAGER, *QUESTIONS]
+EVERYTHING = [*(template for family in BLOCKS.values() for template in family), *DEFERRED, *EAGER, *DRAWS, *QUESTIONS]

@@ -83,6 +83,27 @@ def test_plan_names_deferred_operations_and_their_lines(run, model):
     assert "defers mm at f.py:3" in out and "5 source tensors unused" in out
 
 
+@pytest.mark.parametrize("command", ["plan in", "convert in out"])
+def test_what_tracing_read_and_kept_is_reported_by_line(run, model, command):
+    function = """def convert(t):
+    for w in t.values():
+        assert not w.isnan().any()
+    t['layers.0.q'] * torch.arange(4.0)
+    return {'w': t['layers.0.q'] * torch.arange(32.0).view(8, 4)}"""
+    report = "tracing read 776 B and kept 128 B:\n  f.py:4 read 776 B and kept 0 B\n  f.py:6 read 0 B and kept 128 B\n"
+    assert report in run(command, function).out
+    assert "tracing" not in run("plan in", "def convert(t): return t").out
+
+
+def test_a_tensor_that_tracing_computed_is_not_called_unused(run, model):
+    function = """def convert(t):
+    for step in range(3):
+        t['layers.0.q'] += torch.arange(32.0).view(8, 4)
+    return t"""
+    out = run("plan in", function).out
+    assert "f.py:4 read 128 B and kept 128 B" in out and "unused" not in out
+
+
 @pytest.mark.parametrize("options", ["--shard 8/8", "--shard 3", "--dtype int8", "--set 3"])
 def test_bad_options(run, options):
     status, _, err = run(f"plan in {options}")

@@ -12,12 +12,13 @@ from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 from trace_programs import Program
-from trace_templates import BLOCKS, DEFERRED, EAGER, EVERYTHING, QUESTIONS, VIEWS
+from trace_templates import BLOCKS, DEFERRED, DRAWS, EAGER, EVERYTHING, QUESTIONS, VIEWS
 
 import regiontensor as rt
 from regiontensor.compat import operator_path
-from regiontensor.trace import factories, replay
-from regiontensor.trace.rules import elementwise
+from regiontensor.regions.costs import Waste
+from regiontensor.trace import factories, history, looks, replay
+from regiontensor.trace.rules import draws, elementwise, indexing
 from regiontensor.trace.tensor import FUNCTION_RULES, OPERATOR_RULES
 
 EXAMPLES = int(os.environ.get("REGIONTENSOR_EXAMPLES", 1500))
@@ -33,12 +34,29 @@ def step(templates):
     return run
 
 
+@pytest.fixture(params=["kept", "dropped"])
+def histories(request, monkeypatch):
+    """These tensors are too small and their histories too short to be dropped, so the costs are made up."""
+    if request.param == "dropped":
+
+        def waste(contents, writes):
+            choice = hash((contents.size, writes, *[block.nest for block in contents.blocks])) % 4
+            return Waste(overhead=(choice == 0) << 40, passes=(choice == 1) << 40)
+
+        monkeypatch.setattr(history, "waste", waste)
+        monkeypatch.setattr(draws, "STEP", 0)
+        monkeypatch.setattr(looks, "_LOOKS", 1)
+        monkeypatch.setattr(indexing, "_FEW_WRITES", 1)
+        monkeypatch.setattr(replay, "_OUTCOMES", {})
+    return request.param
+
+
 @pytest.mark.parametrize("examples", [200, pytest.param(EXAMPLES, marks=pytest.mark.sweep)], ids=["few", "many"])
-def test_programs_match_eager(stored, examples):
+def test_programs_match_eager(stored, histories, examples):
     class Machine(RuleBasedStateMachine):
         views, copies, constants, indexing, arithmetic, writes, rebinding = map(step, BLOCKS.values())
         more_views, more_writes = step(VIEWS), step(BLOCKS["writes"])
-        others = step(DEFERRED + EAGER + QUESTIONS)
+        others = step(DEFERRED + EAGER + DRAWS + QUESTIONS)
 
         def __init__(self):
             super().__init__()
@@ -56,7 +74,7 @@ def test_programs_match_eager(stored, examples):
 
 
 @pytest.mark.parametrize("template", EVERYTHING)
-def test_each_operation_matches_eager(stored, template):
+def test_each_operation_matches_eager(stored, histories, template):
     @settings(max_examples=12)
     @seed(SEED)
     @given(st.sampled_from(["{x}", *VIEWS]), SEEDS)
@@ -65,7 +83,7 @@ def test_each_operation_matches_eager(stored, template):
         program.step(view, -1 - arguments)
         program.step(template, arguments)
         program.check(arguments)
-        assert template in DEFERRED or not program.deferred(), str(program)
+        assert histories == "dropped" or template in DEFERRED or not program.deferred(), str(program)
 
     check()
 

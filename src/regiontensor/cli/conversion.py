@@ -25,6 +25,7 @@ from regiontensor.formats.headers import Checkpoint, read_json_object
 from regiontensor.io.commit import is_file_name
 from regiontensor.io.file import File
 from regiontensor.io.local import LocalFile
+from regiontensor.regions.ledger import Ledger
 from regiontensor.trace.tensor import RegionTensor
 from regiontensor.units import counted
 
@@ -50,10 +51,13 @@ class Conversion:
     """Whether no result is quantised."""
 
     was_quantised: bool = False
+    tracing: list[str] = field(default_factory=list)
+    """What the functions read and kept, for people."""
 
     def remarks(self) -> list[str]:
-        """What the results lack, or have other than was asked."""
+        """What tracing took, and what the results lack or have other than was asked."""
         return [
+            *self.tracing,
             *folded_list(
                 f"{counted(len(self.uncast), 'tensor')} stored wider than the rest, so not cast:", self.uncast
             ),
@@ -87,17 +91,19 @@ def trace(options: Namespace, companions: Mapping[str, File]) -> Conversion:
     old_files = {name: bytes(file.read_bytes(0, file.size)) for name, file in companions.items() if wanted}
     old_files.pop(CONFIG, None)
     config, files = copy.deepcopy(old_config), dict(old_files)
-    for function in functions:
-        first = options.source if function.opens_source else tensors
-        tensors = function(first, {"config": config, "companion_files": files}, settings)
+    with (ledger := Ledger()).open():
+        for function in functions:
+            first = options.source if function.opens_source else tensors
+            tensors = function(first, {"config": config, "companion_files": files}, settings)
     if functions and not tensors:
         raise UsageError(f"{functions[-1].name} returned no tensors. Check its names against `regiontensor inspect`.")
 
     made_from = _sources(tensors)
-    used = _union(made_from, tensors)
+    used = _union(made_from, tensors) | ledger.dropped
     # A real result does not say what it is made from, so it stands for the stored tensor of its name.
     made_from = {name: found or stored.get(name, found) for name, found in made_from.items()}
     conversion = Conversion(source, tensors, opened.metadata, _changes(old_files, files), was_quantised=bool(codes))
+    conversion.tracing = ledger.report()
     conversion.unused = [] if opens_source else [name for name, sources in stored.items() if not sources <= used]
     conversion.is_plain = are_plain(tensors, {name for name, found in made_from.items() if not found or found & codes})
     if codes and conversion.is_plain:

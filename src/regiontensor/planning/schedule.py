@@ -15,6 +15,7 @@ from regiontensor.planning.destinations import Destination, FileRange, Fresh, Me
 from regiontensor.planning.locate import Locator
 from regiontensor.planning.narrowing import Load
 from regiontensor.planning.overlaps import depths
+from regiontensor.planning.rereads import share_operands
 from regiontensor.planning.tasks import TILE
 from regiontensor.planning.windows import Staged, by_calls, shared_batches, window_batches
 from regiontensor.regions.blocks import Block, Contents
@@ -126,7 +127,9 @@ class Schedule:
         # With overlapping destinations or files, not all that reads a result is at hand.
         waiting = [piece for needs, own in pieces.items() if needs for piece in own]
         places = {} if after or len(staged) > 1 else result_places(waiting)
-        for needs in _by_shared_calls(list(pieces | staged)):
+        groups = list(_by_shared_calls(list(pieces | staged)))
+        share_operands(list(in_dependency_order([call for needs in groups for call in needs], set(self._scheduled))))
+        for needs in groups:
             # A call waits for what else its first user does, or its result would be held meanwhile.
             supplied = [call for call in needs if call.function is None]
             for call in in_dependency_order(needs, self._scheduled):

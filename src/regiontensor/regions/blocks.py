@@ -46,6 +46,10 @@ class Contents(msgspec.Struct, eq=False, gc=False):
     dtype: torch.dtype
     _outlines: NDArray[np.int64] | None = None
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
     def near(self, addresses: range) -> Sequence[Block]:
         """A part of the blocks that has all those with an address in the range."""
         if len(self.blocks) <= _WORTH_INDEXING or len(addresses) == self.size:

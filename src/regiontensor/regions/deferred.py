@@ -11,7 +11,7 @@ from regiontensor.errors import user_line
 from regiontensor.regions.blocks import Block, Contents, run
 from regiontensor.regions.layout import Layout, reach
 from regiontensor.regions.reductions import Reduction, Selection
-from regiontensor.regions.sources import Origin, Source
+from regiontensor.regions.sources import Chunk, InMemory, Origin, Source
 
 
 class Argument(NamedTuple):
@@ -45,6 +45,17 @@ class Call:
 
     slicing: Reduction | Selection | None = None
 
+    looks: float = 0
+    """How many times tracing has computed it."""
+
+    kept: list[torch.Tensor] | None = None
+    """The storages of its results, if tracing has kept them. It then never runs again."""
+
+    @property
+    def blocks(self) -> list[Block]:
+        """Those of all its operands."""
+        return [block for argument in self.arguments for block in argument.blocks]
+
     @property
     def nbytes(self) -> int:
         return self.result_bytes + sum([reach(each.layout) * each.layout.dtype.itemsize for each in self.arguments])
@@ -56,7 +67,7 @@ class Call:
     @property
     def needs(self) -> tuple["Call", ...]:
         """The calls whose results are among its operands."""
-        return calls_of(block for argument in self.arguments for block in argument.blocks)
+        return calls_of(self.blocks)
 
     def contents(self, index: int) -> Contents:
         """The storage of one result."""
@@ -71,6 +82,12 @@ class Result(Origin, frozen=True):
     named = False
     call: Call
     index: int
+
+    def chunks(self) -> Sequence[Chunk] | None:
+        if self.call.kept is None:
+            return None
+        flat = self.call.kept[self.index]
+        return [Chunk((0,), flat.shape, (1,), InMemory(flat))]
 
     def lend(self, results: Mapping[Call, list[torch.Tensor]]) -> torch.Tensor:
         return results[self.call][self.index]
@@ -97,4 +114,9 @@ def in_dependency_order(calls: Iterable[Call], seen: set[Call]) -> Iterator[Call
 def all_blocks(blocks: Sequence[Block]) -> list[Block]:
     """`blocks`, and those of the arguments of every call behind them."""
     calls = in_dependency_order(calls_of(blocks), set())
-    return [*blocks, *[block for call in calls for argument in call.arguments for block in argument.blocks]]
+    return [*blocks, *[block for call in calls for block in call.blocks]]
+
+
+def source_names(blocks: Sequence[Block]) -> set[str]:
+    """Of the stored tensors and leaves that `blocks` depend on."""
+    return {source.name for block in all_blocks(blocks) for source in block.sources if source.origin.named}

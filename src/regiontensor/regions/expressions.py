@@ -1,7 +1,7 @@
 """What a block computes from the elements that it reads."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -25,6 +25,17 @@ class Expression:
 
     operation: Operation
     operands: tuple[Operand, ...]
+    depth: int = field(init=False)
+    """The longest chain of operations."""
+
+    size: int = field(init=False)
+    """No fewer than the operations that compute it, and found without listing them."""
+
+    def __post_init__(self) -> None:
+        nodes = [node for node, _ in self.operands if node]
+        reads = {read for _, own in self.operands for read in own}
+        self.depth = 1 + max([node.depth for node in nodes], default=0)
+        self.size = min(1 + sum([node.size for node in nodes]), self.depth * max(len(reads), 1))
 
 
 apply = lru_cache(CACHE_SIZE)(Expression)

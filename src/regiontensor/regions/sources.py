@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from math import prod
 from typing import Any, ClassVar, NamedTuple
 
 import msgspec
@@ -116,6 +117,20 @@ class Source(msgspec.Struct, eq=False, gc=False):
 
     slices: Repeats = ()
     """In a plan, a read may take a slice for each point: these loops, from its address on. A reduction uses them up."""
+
+    depth: int = 0
+    """Of the longest history that tracing has evaluated on it, for a look or for a deferred call."""
+
+    replayed_steps: int = 0
+    replayed_elements: int = 0
+    """What those evaluations repeated of the shorter histories before them."""
+
+    was_computed: bool = False
+    """Whether tracing has computed a storage from it."""
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
 
 
 def in_memory(name: str, tensor: torch.Tensor) -> Source:

@@ -13,11 +13,13 @@ from regiontensor.regions.blocks import Block, Contents, run, then
 from regiontensor.regions.deferred import Argument, Call
 from regiontensor.regions.expressions import apply
 from regiontensor.regions.layout import Layout, Shape, covering, footprint, is_writable, reach, row_major
+from regiontensor.regions.ledger import note_kept
 from regiontensor.regions.operations import Operation, cast, conjugate, negate
 from regiontensor.regions.retype import narrow, retype, spread_out
 from regiontensor.regions.sources import InMemory, Source
 
 REAL = "<tensor>"
+ASSEMBLY = "too many blocks"
 _ALIGNMENT = 64
 
 
@@ -55,7 +57,7 @@ class Value(NamedTuple):
                 contents = retype(contents, layout.dtype)
             blocks = contents.read(views[0]) if len(views) == 1 else [b for view in views for b in contents.read(view)]
         except TooFragmented:
-            return Value(layout, _assembled(self.contents, layout.dtype)).read(views)
+            return Value(layout, assembled(self.contents, layout.dtype)).read(views)
         return through_flags(blocks, layout) if layout.conjugate or layout.negative else blocks
 
     def laid_out(self, layout: Layout) -> "Value":
@@ -106,7 +108,7 @@ class Value(NamedTuple):
         except TooFragmented:
             # Any view can be cut out of one block.
             dtype = min(self.dtype, self.contents.dtype, key=lambda dtype: dtype.itemsize)
-            return Value(self.layout, _assembled(self.contents, dtype)).assigned(value)
+            return Value(self.layout, assembled(self.contents, dtype)).assigned(value)
 
 
 def dense(layout: Layout, blocks: list[Block]) -> Value:
@@ -123,9 +125,10 @@ def of_real(tensor: torch.Tensor, copy: bool) -> Value:
     flat = tensor.as_strided((size,), (1,))
     if copy and size > 4 * tensor.numel() and is_writable(layout):
         # Only the elements are copied. The strides stay, since they decide the layouts and the rounding of results.
-        packed = of_real(tensor.clone(), copy=False)
+        packed = of_real(note_kept(tensor.clone()), copy=False)
         return Value(layout, Contents(packed.blocks_at(layout.strides), size, layout.dtype))
-    return Value(layout, whole(Source(REAL, (size,), layout.dtype, InMemory(flat.clone() if copy else flat))))
+    flat = note_kept(flat.clone()) if copy else flat
+    return Value(layout, whole(Source(REAL, (size,), layout.dtype, InMemory(flat))))
 
 
 def whole(source: Source) -> Contents:
@@ -151,12 +154,12 @@ def through_flags(blocks: list[Block], layout: Layout) -> list[Block]:
     return then(blocks, negate(layout.dtype)) if layout.negative else blocks
 
 
-def _assembled(contents: Contents, dtype: torch.dtype) -> Contents:
+def assembled(contents: Contents, dtype: torch.dtype) -> Contents:
     """The same contents as one block, at the price of holding all of them in memory at load time."""
     layout = row_major((contents.size,), contents.dtype)
     result = row_major((contents.size * contents.dtype.itemsize // dtype.itemsize,), dtype)
     arguments = [Argument(layout, layout, contents.blocks)]
-    return Call("too many blocks", partial(_as_result, result), arguments, [result]).contents(0)
+    return Call(ASSEMBLY, partial(_as_result, result), arguments, [result]).contents(0)
 
 
 def _as_result(result: Layout, flat: torch.Tensor) -> list[torch.Tensor]:

@@ -10,7 +10,7 @@ import torch
 
 from regiontensor.algebra.nest import Loop, Nest, coalesce, select
 from regiontensor.compat import torch_threads, without_collection, without_overrides
-from regiontensor.errors import UnsupportedRegionOp
+from regiontensor.errors import UnsupportedRegionOp, user_line
 from regiontensor.io.file import File
 from regiontensor.io.resources import core_count, memory_size
 from regiontensor.planning.batches import Batch, Needs, jobs
@@ -18,6 +18,7 @@ from regiontensor.planning.destinations import Fresh
 from regiontensor.planning.schedule import Output, Schedule
 from regiontensor.planning.tasks import RUN
 from regiontensor.regions.layout import CPU
+from regiontensor.regions.ledger import LEDGER
 from regiontensor.regions.sources import Extent, Source
 from regiontensor.regions.values import Value
 from regiontensor.runtime.buffers import bind
@@ -180,6 +181,8 @@ class Plan:
     def execute(self, *, progress: Progress | None = None) -> dict[str, torch.Tensor]:
         """Fill the destinations. Gives those that are tensors, by name."""
         pool = self._pool(progress)
+        if ledger := LEDGER.get():
+            ledger.read[user_line()] += self.bytes_read
         pool.run()
         for device in self._gpus:
             torch.accelerator.current_stream(device).synchronize()

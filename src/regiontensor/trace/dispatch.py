@@ -21,8 +21,9 @@ from regiontensor.errors import unsupported
 from regiontensor.regions.layout import row_major
 from regiontensor.regions.operations import tensors_in
 from regiontensor.trace.factories import COMPOSED, compose
-from regiontensor.trace.rules import elementwise, indexing, joining  # noqa: F401
-from regiontensor.trace.rules.opaque import defer, run_eagerly, written_tensors
+from regiontensor.trace.history import runs_in_memory
+from regiontensor.trace.rules import draws, elementwise, indexing, joining  # noqa: F401
+from regiontensor.trace.rules.opaque import defer, run_eagerly, run_in_memory, written_tensors
 from regiontensor.trace.rules.views import fit_output, set_to, view, view_in_place
 from regiontensor.trace.rules.writes import assign, copy
 from regiontensor.trace.tensor import (
@@ -64,7 +65,9 @@ _LINEAR_ALGEBRA = (
 
 def dispatch(operator: OpOverload, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     rule = rule_for(operator)
-    if rule not in (view, _decompose, copy, set_to) and _meets_real_memory(operator, arguments, keywords):
+    if not _needs_no_values(operator) and _is_in_memory(operator, arguments, keywords):
+        rule = run_in_memory
+    elif rule not in (view, _decompose, copy, set_to) and _meets_real_memory(operator, arguments, keywords):
         rule = run_eagerly
     try:
         result = rule(operator, *arguments, **keywords)
@@ -74,6 +77,17 @@ def dispatch(operator: OpOverload, arguments: Sequence[Any], keywords: Mapping[s
 
 
 RegionTensor._dispatch = dispatch
+
+
+@cache
+def _needs_no_values(operator: OpOverload) -> bool:
+    name = operator_path(operator)[1]
+    is_about_layout = torch.Tag.inplace_view in operator.tags or name.startswith(("new_", "is_", "_has_", "resize"))
+    return rule_for(operator) in (view, _decompose) or is_about_layout or name.endswith("_like")
+
+
+def _is_in_memory(operator: object, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+    return runs_in_memory(tensors_in(*arguments, *keywords.values()), written_tensors(operator, arguments, keywords))
 
 
 def _defer(operator: OpOverload, *arguments: Any, **keywords: Any) -> Any:
@@ -139,6 +153,8 @@ def _whole(function: Any, *arguments: Any, **keywords: Any) -> Any:
         return NotImplemented  # eager then picks that algorithm too
     if any(is_wrapper(tensor) and not isinstance(tensor, RegionTensor) for tensor in tensors):
         return NotImplemented
+    if _is_in_memory(function, arguments, keywords):
+        return run_in_memory(function, *arguments, **keywords)
     now = torch.is_autocast_enabled("cpu") or _meets_real_memory(function, arguments, keywords)
     return (run_eagerly if now else defer)(function, *arguments, **keywords)
 

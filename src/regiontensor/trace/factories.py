@@ -21,12 +21,13 @@ COMPOSED = frozenset(
         *("constant_pad_nd", "block_diag", "diag_embed", "repeat", "rot90"),
         *("select_scatter", "slice_scatter", "diagonal_scatter", "as_strided_scatter"),
         *("embedding", "index_put", "fill", "copy"),
+        *("rand", "randn", "rand_like", "randn_like", "randint_like", "bernoulli"),
     }
 )
-"""With the `*_copy` family, the operators whose portable kernels only move elements."""
+"""With the `*_copy` family, the operators whose portable kernels only move elements or draw them."""
 
 _FACTORIES = frozenset(
-    {torch.empty, torch.empty_strided, torch.zeros, torch.ones, torch.full}
+    {torch.empty, torch.empty_strided, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn}
     | {torch.empty_like, torch.zeros_like, torch.ones_like, torch.full_like}
     | {torch.Tensor.new_empty, torch.Tensor.new_zeros, torch.Tensor.new_ones, torch.Tensor.new_full}
 )

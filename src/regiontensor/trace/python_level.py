@@ -14,9 +14,10 @@ from regiontensor.regions.deferred import all_blocks, calls_of, in_dependency_or
 from regiontensor.regions.expressions import Expression
 from regiontensor.regions.layout import row_major
 from regiontensor.regions.operations import map_arguments
+from regiontensor.trace.history import values_of
 from regiontensor.trace.rules.views import become
-from regiontensor.trace.tensor import RegionTensor, Storage, current, function_rule, intercepted, operator_rule, rebuilt
-from regiontensor.trace.wrapping import is_wrapper, realized, sample
+from regiontensor.trace.tensor import RegionTensor, Storage, function_rule, intercepted, operator_rule, rebuilt
+from regiontensor.trace.wrapping import is_wrapper, sample
 
 Tensor: Any = torch.Tensor
 
@@ -65,7 +66,7 @@ def _split_at_tensor(function: Any, *arguments: Any, **keywords: Any) -> Any:
     tensor = arguments[0] if arguments else keywords["input"]
 
     def read(given: RegionTensor) -> torch.Tensor:
-        return given if given is tensor else realized([current(given)])[0]
+        return given if given is tensor else values_of(given)
 
     arguments, keywords = map_arguments(read, RegionTensor, (arguments, keywords))
     return intercepted(function, *arguments, **keywords)
@@ -78,13 +79,13 @@ def _export(function: Any, tensor: RegionTensor, *arguments: Any, **keywords: An
 
 @function_rule(Tensor.tolist)
 def _to_list(function: Any, tensor: RegionTensor) -> Any:
-    return function(realized([current(tensor)])[0])
+    return function(values_of(tensor))
 
 
 @function_rule(Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__bool__, Tensor.__complex__)
 def _number(function: Any, tensor: RegionTensor) -> Any:
     """`torch.tensor([x])` calls these with `__torch_dispatch__` switched off."""
-    return function(realized([current(tensor)])[0]) if tensor.numel() == 1 else NotImplemented
+    return function(values_of(tensor)) if tensor.numel() == 1 else NotImplemented
 
 
 @function_rule(Tensor.__format__)

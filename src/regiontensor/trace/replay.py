@@ -10,10 +10,10 @@ from regiontensor.regions.layout import Layout
 from regiontensor.regions.patterns import Instance, Pattern, pattern_of
 from regiontensor.regions.sources import Source
 from regiontensor.trace.eager_types import EagerType
+from regiontensor.trace.looks import realizations
 from regiontensor.trace.rules.elementwise import scalar
 from regiontensor.trace.rules.exactness import EXACT
 from regiontensor.trace.tensor import RegionTensor, Storage, function_rule, intercepted, wrap
-from regiontensor.trace.wrapping import realizations
 
 _OPERATORS = ("rsub", "rdiv", "rtruediv", "floordiv", "pow", "rpow", "eq", "and", "or", "xor", "invert")
 _ELEMENTWISE = (

@@ -10,11 +10,13 @@ from regiontensor.algebra.nest import from_fields
 from regiontensor.planning.destinations import Fresh
 from regiontensor.regions.blocks import Contents
 from regiontensor.regions.deferred import all_blocks
-from regiontensor.regions.layout import Layout, covering, with_layout
+from regiontensor.regions.layout import Layout, covering, is_writable, row_major, with_layout
+from regiontensor.regions.ledger import note_kept
 from regiontensor.regions.patterns import Instance
 from regiontensor.regions.sources import InMemory, Source
 from regiontensor.regions.values import Value, of_real, whole
 from regiontensor.runtime.plan import Plan
+from regiontensor.trace.looks import look, note_dropped
 
 _SHARED = "<shared>"
 
@@ -30,11 +32,22 @@ class Storage(msgspec.Struct, eq=False, gc=False):
     """A source stands for all of itself, which saves making blocks for each tensor of a checkpoint."""
 
     memory: torch.UntypedStorage | None = None
+    is_real: bool = False
+    """Whether all the elements live in `memory`. Operations on it then run eagerly."""
+
+    is_aliased: bool = False
+    """Whether a real tensor of the user's views `memory`."""
+
+    writes: int = -1
+    """To parts of it, since it was last written whole. -1 if it has never been written."""
+
+    unchecked: int = 0
+    """How many more uses need not ask what its history costs. Asking takes time for each block."""
 
     @staticmethod
-    def of(real: torch.Tensor) -> "Storage":
+    def of(real: torch.Tensor, is_aliased: bool = True) -> "Storage":
         """The storage that shares all its elements with the memory of `real`."""
-        return Storage(_reading(_flat(real.untyped_storage(), real.dtype)), real.untyped_storage())
+        return Storage(_reading(_flat(real.untyped_storage(), real.dtype)), real.untyped_storage(), True, is_aliased)
 
     @property
     def contents(self) -> Contents:
@@ -48,37 +61,73 @@ class Storage(msgspec.Struct, eq=False, gc=False):
         if self.memory is None or not self._is_shared(layout):
             return from_fields(Value, (layout, self.contents))
         part = covering(layout)
-        value = Value(part, self.contents)
-        copy = Plan([(_SHARED, value, Fresh())]).execute()[_SHARED]
-        return Value(layout, value.assigned(of_real(copy, copy=False)))
+        value, real = Value(part, self.contents), self.view(part)
+        copy = Plan([(_SHARED, value, Fresh())]).execute()[_SHARED] if real is None else real.clone()
+        return Value(layout, value.assigned(of_real(note_kept(copy), copy=False)))
+
+    def view(self, layout: Layout) -> torch.Tensor | None:
+        """The real tensor, if the storage is in memory."""
+        return (
+            with_layout(_flat(self.memory, layout.dtype), layout) if self.memory is not None and self.is_real else None
+        )
 
     def write(self, layout: Layout, contents: Contents) -> None:
         """Take `contents`, which differ from the present ones only within the view `layout`."""
         if self._is_shared(layout):
             self._move(covering(layout), contents)
         else:
-            self.held = contents
+            self.held, self.writes = contents, 0 if self.is_all(layout) else max(self.writes, 0) + 1
+
+    def grow(self, size: int) -> None:
+        """Add unwritten elements, to make `size`."""
+        contents = self.contents
+        if self.memory is not None and self.is_real:
+            if self.memory.nbytes() < size * contents.dtype.itemsize:
+                self.memory.resize_(size * contents.dtype.itemsize)
+            self.held = _reading(_flat(self.memory, contents.dtype))
+        else:
+            self.held = Contents(contents.blocks, size, contents.dtype)
+
+    def is_all(self, layout: Layout) -> bool:
+        """Whether the view has every element."""
+        return prod(layout.shape) * layout.dtype.itemsize == self.contents.nbytes and is_writable(layout)
 
     def _is_shared(self, layout: Layout) -> bool:
         """Whether any element of the view lives in `memory`."""
-        if self.memory is None:
-            return False
+        if self.memory is None or self.is_real:
+            return self.is_real
         blocks = all_blocks(Value(layout, self.contents).blocks)
         return any(source.name == _SHARED for block in blocks for source in block.sources)
 
     def share(self, layout: Layout) -> torch.Tensor:
         """The view as a real tensor. From now on, its elements live there."""
+        self.is_aliased = True
+        if (real := self.view(layout)) is not None:
+            return real
         return with_layout(self._move(covering(layout), self.value(layout).contents), layout)
 
+    def compute(self) -> None:
+        """Move all the elements into memory."""
+        contents = self.contents
+        self._move(row_major((contents.size,), contents.dtype), contents)
+
+    def freeze(self) -> None:
+        """If no real tensor can change `memory`, make it a source like any other, which later writes leave as it is."""
+        if self.memory is not None and not self.is_aliased:
+            self.held = of_real(_flat(self.memory, self.contents.dtype), copy=False).contents
+            self.memory, self.is_real = None, False
+
     def _move(self, part: Layout, contents: Contents) -> torch.Tensor:
-        memory, size = self.memory, contents.size * contents.dtype.itemsize
+        memory, size = self.memory, contents.nbytes
         if memory is None:
             memory = _allocated(size, prod(part.shape) * part.dtype.itemsize)
         elif memory.nbytes() < size:
             memory.resize_(size)
         flat, value = _flat(memory, part.dtype), Value(part, contents)
-        Plan([(_SHARED, value, with_layout(flat, part))]).execute()
+        note_dropped(value.blocks)
+        look([(_SHARED, value, with_layout(note_kept(flat), part))])
         self.memory, self.held = memory, value.assigned(Value(part, _reading(flat)))
+        self.is_real |= self.is_all(part)
         return flat
 
 

@@ -23,7 +23,7 @@ from regiontensor.compat import (
 )
 from regiontensor.errors import CheckpointError
 from regiontensor.planning.destinations import Fresh
-from regiontensor.regions.deferred import all_blocks
+from regiontensor.regions.deferred import source_names
 from regiontensor.regions.layout import CPU, Layout, row_major
 from regiontensor.regions.operations import tensors_in
 from regiontensor.regions.sources import Source, Unreadable, in_memory
@@ -109,9 +109,7 @@ class RegionTensor(torch.Tensor, metaclass=EagerType):
             >>> torch.cat([q, k])[2:].sources()
             {'k'}
         """
-        return {
-            source.name for block in all_blocks(current(self).blocks) for source in block.sources if source.origin.named
-        }
+        return source_names(current(self).blocks)
 
     def materialize(self, sources: Mapping[str, torch.Tensor] | None = None) -> torch.Tensor:
         """The values, as a new contiguous tensor. `sources` gives the real tensor of each leaf, by name.

@@ -7,17 +7,17 @@ import torch
 
 from regiontensor.algebra.nest import from_fields
 from regiontensor.errors import CheckpointError
-from regiontensor.regions.blocks import Contents
 from regiontensor.regions.layout import CPU, Layout, reach, with_layout
 from regiontensor.regions.operations import constant
 from regiontensor.regions.values import REAL, Value, filled, of_real
-from regiontensor.runtime.plan import Plan
 from regiontensor.trace.tensor import RegionTensor, current
 
 
 def value_of(tensor: object, name: str = REAL) -> Value:
     """The value of a tensor to load or save. A real one is not copied: it is read when the plan runs."""
     if isinstance(tensor, RegionTensor):
+        if tensor._storage.is_real:
+            tensor._storage.freeze()
         return from_fields(Value, (tensor._layout, tensor._storage.contents))
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name!r} is a {type(tensor).__name__}, not a tensor.")
@@ -43,29 +43,6 @@ def captured(tensor: torch.Tensor) -> Value:
     if tensor.numel() == 1:
         return filled(Layout(tensor.shape, tensor.stride(), 0, tensor.dtype), constant(tensor.clone()))
     return of_real(tensor, copy=True)
-
-
-_realizations = 0
-
-
-def realizations() -> int:
-    """A number that changes whenever tracing reads values."""
-    return _realizations
-
-
-def realized(values: Sequence[Value]) -> list[torch.Tensor]:
-    """Read `values` now, into tensors with eager's strides."""
-    global _realizations
-    _realizations += 1
-    outputs, tensors = [], []
-    for index, (layout, part, blocks) in enumerate(value.as_argument() for value in values):
-        flat = torch.empty(layout.offset + reach(layout), dtype=layout.dtype, device=CPU)
-        outputs.append(
-            (f"operand {index}", Value(part, Contents(blocks, len(flat), part.dtype)), with_layout(flat, part))
-        )
-        tensors.append(with_layout(flat, layout))
-    Plan(outputs).execute()
-    return tensors
 
 
 def meta_tensor(layout: Layout) -> torch.Tensor:

@@ -10,27 +10,32 @@ import numpy as np
 import torch
 
 from regiontensor.algebra.compress import Addresses, compress
-from regiontensor.algebra.nest import Loop, Nest, coalesce, combine, is_ordered, select, shift, span, strided
+from regiontensor.algebra.nest import Loop, Nest, coalesce, combine, is_ordered, restrict, select, shift, span, strided
 from regiontensor.algebra.split import PIECE_LIMIT, TooFragmented
 from regiontensor.compat import OpOverload
 from regiontensor.regions.blocks import Block
+from regiontensor.regions.costs import READ, STEP
+from regiontensor.regions.deferred import calls_of
 from regiontensor.regions.layout import Layout, Shape, broadcast, is_writable, layout_of, row_major
-from regiontensor.regions.operations import lookup
+from regiontensor.regions.ledger import note_kept
+from regiontensor.regions.operations import lookup, tensors_in
 from regiontensor.regions.rows import gathered
 from regiontensor.regions.sources import Extent
-from regiontensor.regions.values import Value, dense
+from regiontensor.regions.values import Value, dense, of_real
+from regiontensor.trace.looks import realized
 from regiontensor.trace.rules.elementwise import combined
 from regiontensor.trace.rules.joining import join, wrapped
 from regiontensor.trace.rules.opaque import defer
 from regiontensor.trace.rules.views import viewed
-from regiontensor.trace.rules.writes import check_fits
+from regiontensor.trace.rules.writes import assign, check_fits
 from regiontensor.trace.strides import broadcast_shape, iterated
 from regiontensor.trace.tensor import RegionTensor, current, intercepted, new, operator_rule
-from regiontensor.trace.wrapping import captured, realized, sample
+from regiontensor.trace.wrapping import captured, sample
 
 aten = torch.ops.aten
 
-_FEW_RUNS = 64
+_FEW_RUNS, _FEW_WRITES = 64, 16
+_CHANCE_RUN = 4
 _SHORT_ROW = 16
 _LARGEST_TABLE = 1 << 16
 _MASKS, _INTEGERS = (torch.bool, torch.uint8), (torch.int64, torch.int32)
@@ -234,7 +239,7 @@ def _index_put(
     aliased = isinstance(values, RegionTensor) and values._storage is tensor._storage
     if not values.ndim and (mask := _lone_mask(tensor, indices)) is not None:
         # A known mask is better converted to runs, since what they overwrite is then never read.
-        if aliased or (isinstance(mask, RegionTensor) and mask.sources()):
+        if aliased or (isinstance(mask, RegionTensor) and (mask.sources() or calls_of(current(mask).blocks))):
             return intercepted(tensor.masked_fill_, new(captured(mask)), new(captured(values)))
     if aliased or (selection := _select(target.layout, indices)) is None:
         return NotImplemented
@@ -244,19 +249,46 @@ def _index_put(
     # In rising order the destinations compress well. Of repeated ones the last wins, as in eager.
     flat = selection.offsets.ravel()
     offsets, from_end = np.unique(flat[::-1], return_index=True)
+    # A run cuts the blocks around it, and with them the reads of every row that it crosses.
+    each = 16 * STEP + READ * prod(selection.rest.shape[: selection.position])
+    try:
+        nests = selection.nests(offsets, min(_FEW_WRITES + tensor.nbytes // each, PIECE_LIMIT))
+    except TooFragmented:
+        return _fill_by_mask(tensor, indices, selection, values)
     own, contents = captured(values)
     spread = Value(broadcast(own, selection.shape), contents).laid_out(row_major(selection.shape, own.dtype))
     rows = row_major(selection.around(selection.rest.shape, flat.shape), own.dtype)
     order = _select(rows, [*[None] * selection.position, torch.from_numpy(len(flat) - 1 - from_end)])
     assert order is not None
     ordered = _gather(Value(rows, spread.contents), order)
-    for nest in selection.nests(offsets, PIECE_LIMIT):
-        view = coalesce(select(nest, (1, 0)))
+    for view in [view for nest in nests for view in _apart(coalesce(select(nest, (1, 0))))]:
         if not is_ordered(view):
             return NotImplemented
         target = Value(target.layout, target.written(coalesce(select(view, (0,))), ordered.read([view])))
     tensor._storage.write(target.layout, target.contents)
     return tensor
+
+
+def _apart(view: Nest) -> list[Nest]:
+    """A few random rows can make a loop, but writing them as one would cut all the storage into periods of its step."""
+    if view.loops and (length := view.loops[0].length) <= _CHANCE_RUN and view.loops[0].steps[0] > 1:
+        return [restrict(view, 0, index, index + 1) for index in range(length)]
+    return [view]
+
+
+def _fill_by_mask(
+    tensor: RegionTensor, indices: Sequence[torch.Tensor | None], selection: _Selection, value: torch.Tensor
+) -> Any:
+    """Scattered writes of one value stay one block, if a mask takes about as little memory as the indices."""
+    shape = [size if dimension in selection.indices else 1 for dimension, size in enumerate(tensor.shape)]
+    largest = max(sum([index.nbytes for index in tensors_in(indices)]), tensor.nbytes // 64)
+    if value.numel() != 1 or prod(shape) > largest:
+        return NotImplemented
+    mask = np.zeros(shape, bool)
+    mask[tuple([selection.indices[each].numpy() if each in selection.indices else 0 for each in range(len(shape))])] = 1
+    real, element = of_real(note_kept(torch.from_numpy(mask)), copy=False), captured(value)
+    scalar = Value(element.layout._replace(shape=torch.Size(), strides=()), element.contents)
+    return assign("index_put_", tensor, current(intercepted(torch.where, new(real), new(scalar), tensor)))
 
 
 @operator_rule(aten.index_fill_.int_Scalar)

@@ -53,6 +53,8 @@ def _join_directly(function: Any, *arguments: Any, **keywords: Any) -> Any:
         return NotImplemented
     if any(map(attrgetter("requires_grad"), tensors)) or torch.is_autocast_enabled("cpu"):
         return NotImplemented
+    if tensors[0]._storage.is_real:
+        return NotImplemented
     return join(aten.stack.default if function is torch.stack else aten.cat.default, tensors, *dimension)
 
 

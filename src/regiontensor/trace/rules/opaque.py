@@ -15,18 +15,21 @@ from regiontensor.compat import (
     structured_kernel,
     written_parameters,
 )
+from regiontensor.regions.costs import charge
 from regiontensor.regions.deferred import Call
 from regiontensor.regions.layout import Layout, is_dense, layout_of, reach, row_major
+from regiontensor.regions.ledger import note_kept
 from regiontensor.regions.operations import BoundOperator, Slot, constant, map_arguments, tensors_in
 from regiontensor.regions.reductions import slicing_of
 from regiontensor.regions.values import Value, filled
+from regiontensor.trace.history import before_look
+from regiontensor.trace.looks import realized
 from regiontensor.trace.rules.views import fit_output
 from regiontensor.trace.rules.writes import assign, check_overlap
-from regiontensor.trace.tensor import Interception, RegionTensor, new
-from regiontensor.trace.wrapping import captured, meta_tensor, realized, sample
+from regiontensor.trace.tensor import Interception, RegionTensor, Storage, new, wrap
+from regiontensor.trace.wrapping import captured, meta_tensor, sample
 
-_DRAWS = ("normal_", "uniform_", "random_", "bernoulli_", "exponential_", "geometric_", "cauchy_", "log_normal_")
-_DRAWS_LIKE = ("rand_like", "randn_like", "randint_like")
+DRAWS = ("normal_", "uniform_", "random_", "bernoulli_", "exponential_", "geometric_", "cauchy_", "log_normal_")
 
 
 def written_tensors(operator: object, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[torch.Tensor]:
@@ -51,14 +54,24 @@ class _Invocation:
         self.name = operator_path(operator)[1] if isinstance(operator, OpOverload) else operator.__name__
         outs = out_parameters(operator) if isinstance(operator, OpOverload) else ("out",)
         inputs = (
-            arguments[self.name in _DRAWS + _DRAWS_LIKE :],
+            arguments[self.name in DRAWS :],
             [keywords[name] for name in keywords if name not in outs],
         )
         self._read = {id(tensor) for tensor in tensors_in(inputs)}
         # Each operand gets memory of its own, so the kernel would not see its writes to one in another.
         for written, other in product([self.tensors[index] for index in self.written], self.tensors):
-            if isinstance(written, RegionTensor):
+            if isinstance(written, RegionTensor) and not written._storage.is_real:
                 check_overlap(self.name, written, other)
+
+    def load(self) -> list[torch.Tensor]:
+        """The operands as real tensors. One whose storage is in memory is a view of that."""
+        for index, tensor in enumerate(self.tensors):
+            if isinstance(tensor, RegionTensor) and id(tensor) in self._read:
+                before_look(tensor, index in self.written)
+        reals = [each._storage.view(each._layout) if isinstance(each, RegionTensor) else each for each in self.tensors]
+        values = [self.value(tensor) for tensor, real in zip(self.tensors, reals) if real is None]
+        loaded = iter(realized(values) if values else ())
+        return [next(loaded) if real is None else real for real in reals]
 
     def value(self, tensor: torch.Tensor) -> Value:
         """What the call sees of `tensor`. If it will only overwrite it, nothing is read."""
@@ -92,14 +105,35 @@ def run_eagerly(operator: Callable[..., Any], *arguments: Any, **keywords: Any) 
     """Read the operands and call eager. New tensors come back real."""
     invocation = _Invocation(operator, arguments, keywords)
     tensors = invocation.tensors
-    loaded = iter(realized([invocation.value(tensor) for tensor in tensors if isinstance(tensor, RegionTensor)]))
-    reals = [next(loaded) if isinstance(tensor, RegionTensor) else tensor for tensor in tensors]
+    reals = invocation.load()
     result = invocation.function(*reals)
     for index in invocation.written:
-        if reals[index] is not tensors[index]:
-            invocation.store(tensors[index], captured(reals[index]))
+        tensor, real = tensors[index], reals[index]
+        if isinstance(tensor, RegionTensor):
+            if not tensor._storage.is_real:
+                invocation.store(tensor, captured(real))
+            elif real.shape != tensor.shape:  # `out=` has resized it
+                fit_output(tensor, layout_of(real))
     originals = {id(reals[index]): tensors[index] for index in invocation.written}
-    return _like(result, map_arguments(lambda real: originals.get(id(real), real), torch.Tensor, result))
+    mapped = map_arguments(lambda t: originals[id(t)] if id(t) in originals else note_kept(t), torch.Tensor, result)
+    return _like(result, mapped)
+
+
+def run_in_memory(operator: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """As `run_eagerly`, but new tensors are symbolic, so that their type does not depend on what was computed."""
+
+    def wrapped(tensor: torch.Tensor) -> torch.Tensor:
+        if (
+            isinstance(tensor, RegionTensor)
+            or not tensor.is_cpu
+            or tensor.layout != torch.strided
+            or tensor.is_quantized
+        ):
+            return tensor
+        return wrap(layout_of(tensor), Storage.of(tensor, is_aliased=False))
+
+    result = run_eagerly(operator, *arguments, **keywords)
+    return _like(result, map_arguments(wrapped, torch.Tensor, result))
 
 
 @dataclass
@@ -160,6 +194,7 @@ def defer(operator: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any
     call.promotion, call.writes = promotion, bool(written)
     if any(layout.shape for layout in layouts):  # a loss first grows its 0-d `out`, and would warn of that
         call.into = invocation.function.with_out(len(tensors))
+    charge(call.blocks)
     if isinstance(operator, OpOverload) and layouts:
         call.slicing = slicing_of(operator, dict(zip(parameters(operator), arguments), **keywords), layouts[0].dtype)
     values = [Value(layout, call.contents(index)) for index, layout in enumerate(layouts)]

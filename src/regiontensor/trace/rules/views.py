@@ -88,8 +88,7 @@ def _grown(tensor: RegionTensor, like: Layout) -> RegionTensor:
     """Give `tensor` the shape and strides of `like`, and its storage the unwritten elements that this needs."""
     layout, contents = tensor._layout._replace(shape=like.shape, strides=like.strides), tensor._storage.contents
     if (missing := _bytes_past_end(layout, contents)) > 0:
-        size = contents.size - (-missing // contents.dtype.itemsize)
-        tensor._storage.held = Contents(contents.blocks, size, contents.dtype)
+        tensor._storage.grow(contents.size - (-missing // contents.dtype.itemsize))
     return rebind(tensor, layout, tensor._storage)
 
 

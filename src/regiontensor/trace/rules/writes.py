@@ -23,7 +23,7 @@ from regiontensor.regions.layout import (
 )
 from regiontensor.regions.operations import constant
 from regiontensor.regions.values import Value, filled
-from regiontensor.runtime.plan import Plan
+from regiontensor.trace.looks import look
 from regiontensor.trace.strides import broadcast_shape, copied
 from regiontensor.trace.tensor import RegionTensor, current, new, operator_rule, wrap
 from regiontensor.trace.wrapping import captured, sample
@@ -117,8 +117,11 @@ def copy(operator: OpOverload, tensor: torch.Tensor, source: torch.Tensor, non_b
         if not _is_spread_over(source, tensor):
             check_overlap(operator, tensor, source)
         return assign(operator, tensor, captured(source))
-    if not tensor.is_meta:
-        Plan([("the source of copy_", _fitted(captured(source), layout_of(tensor)), tensor.detach())]).execute()
+    assert isinstance(source, RegionTensor)
+    if (real := source._storage.view(source._layout)) is not None:
+        operator(tensor, real)
+    elif not tensor.is_meta:
+        look([("the source of copy_", _fitted(captured(source), layout_of(tensor)), tensor.detach())])
     return tensor
 
 

@@ -1,0 +1,398 @@
+"""A history is dropped once it is dearer than its values, and no sooner. The tests count plans, bytes and blocks."""
+
+import pickle
+import threading
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import regiontensor as rt
+from regiontensor.distributed.fingerprints import checksums
+from regiontensor.regions.expressions import flatten
+from regiontensor.regions.ledger import Ledger
+from regiontensor.runtime.plan import Plan
+from regiontensor.testing import first_difference
+from regiontensor.trace.wrapping import value_of
+
+
+def real(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def plan_of(tensor):
+    return rt.RemapLoadPlanner({"out": tensor}).plan()
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Those that have run."""
+    ran, execute = [], Plan.execute
+    monkeypatch.setattr(Plan, "execute", lambda plan, **options: ran.append(plan) or execute(plan, **options))
+    return ran
+
+
+def bytes_read(plans):
+    return sum(plan.bytes_read for plan in plans)
+
+
+def steps(plans):
+    blocks = [block for plan in plans for blocks in plan._schedule.blocks for block in blocks]
+    return sum(1 + len(flatten(block.expression, len(block.sources))) for block in blocks)
+
+
+def kept_bytes(ledger):
+    return sum(storage.nbytes() for storage in ledger.kept)
+
+
+def check(convert, opened, *tensors):
+    """Gives the symbolic result, which has eager's bits and leaves the generator where eager does."""
+    stored = opened(**{f"w{index}": tensor for index, tensor in enumerate(tensors)})
+    torch.manual_seed(0)
+    expected, state = convert(*[tensor.clone() for tensor in tensors]), torch.get_rng_state()
+    torch.manual_seed(0)
+    result = convert(*stored.values())
+    assert torch.equal(torch.get_rng_state(), state)
+    assert first_difference(result.materialize(), expected) is None
+    return result
+
+
+def error_feedback(w):
+    for i in range(w.shape[1] - 1):
+        w[:, i + 1 :] += (w[:, i] - w[:, i].round())[:, None] * 0.01
+    return w
+
+
+def error_feedback_by_products(w):
+    inverse, codes = real(w.shape[1], w.shape[1]) / 100, torch.zeros_like(w)
+    for i in range(w.shape[1]):
+        codes[:, i] = w[:, i].round()
+        w[:, i:] -= (w[:, i] - codes[:, i])[:, None] @ inverse[i : i + 1, i:]
+    return codes
+
+
+def error_feedback_without_writes(w):
+    columns = []
+    while w.shape[1]:
+        columns.append(w[:, 0].round())
+        w = w[:, 1:] + (w[:, 0] - columns[-1])[:, None] * 0.01
+    return torch.stack(columns, 1)
+
+
+def butterfly(w):
+    for level in range(w.shape[1].bit_length() - 1):
+        first, second = w.view(len(w), -1, 2, 1 << level).unbind(2)
+        w = torch.stack([first + second, first - second], 2).view(w.shape)
+    return w
+
+
+def smoothing(w):
+    for _ in range(w.shape[1]):
+        w = (w + w.roll(1, 0) + w.roll(1, 1)) / 3
+    return w
+
+
+def normalising(w):
+    for step in range(w.shape[1]):
+        w = w / w.norm(dim=step % 2, keepdim=True)
+    return w
+
+
+def shrinking(w):
+    for _ in range(w.shape[1]):
+        w = w * 0.99
+        assert w.abs().max() > 0
+    return w
+
+
+def rows_and_columns(w):
+    for index in torch.randperm(w.shape[1]).tolist():
+        w[index % len(w)] += 1
+        w[:, index] *= 2
+    return w
+
+
+LOOPS = [error_feedback, error_feedback_by_products, error_feedback_without_writes, butterfly, smoothing, normalising]
+
+
+@pytest.mark.parametrize("convert", [*LOOPS, shrinking, rows_and_columns])
+def test_a_history_that_feeds_on_itself_stops_growing(convert, opened, plans):
+    check(convert, opened, real(64, 256))
+    assert steps(plans) < 6000 and len(plans) < 300
+
+
+@pytest.mark.parametrize("convert", [error_feedback, butterfly, normalising])
+def test_with_no_file_it_is_deferred_instead(convert, plans):
+    result = convert(rt.RegionTensor.leaf("w", (16, 128), torch.float32))
+    assert not plans and result.sources() == {"w"}
+    assert first_difference(result.materialize({"w": real(16, 128)}), convert(real(16, 128))) is None
+    assert steps(plans) < 15_000
+
+
+def test_a_large_butterfly_waits_for_load_time(opened, plans):
+    result = butterfly(opened(w=(w := real(2048, 1024)))["w"])
+    assert not plans and len(plan_of(result).deferred) <= 4
+    assert first_difference(result.materialize(), butterfly(w)) is None
+
+
+def test_unwritten_elements_stay_unwritten(opened):
+    w = opened(w=real(16, 64))["w"]
+    out = w.new_empty(17, 64)
+    out[:16] = w
+    assert first_difference(error_feedback(out[:16]).materialize(), error_feedback(real(16, 64))) is None
+    with pytest.raises(rt.UnsupportedRegionOp, match="never written"):
+        out.materialize()
+
+
+def test_views_and_earlier_values_survive_computing(opened):
+    def convert(w):
+        view, before = w[3], w * 2
+        error_feedback(w)
+        after = torch.cat([w, before])
+        view.neg_()
+        return torch.cat([pickle.loads(pickle.dumps(w)), before, after])
+
+    check(convert, opened, real(16, 64))
+
+
+def test_a_plan_notices_a_later_write_as_it_would_without_computing(opened):
+    w = error_feedback(opened(w=real(16, 64))["w"])
+    plan = plan_of(w)
+    w.neg_()
+    with pytest.raises(rt.CheckpointError, match="after the plan was made"):
+        plan.execute()
+    assert torch.equal(w.materialize(), -error_feedback(real(16, 64)))
+
+
+@pytest.mark.parametrize("add", [torch.add, torch.Tensor.add_])
+@pytest.mark.parametrize("has_file", [True, False])
+def test_a_computed_tensor_does_not_have_others_read(add, has_file, opened, plans):
+    w = opened(w=real(64, 64))["w"] if has_file else rt.RegionTensor.leaf("w", (64, 64), torch.float32)[0]
+    update = w.new_zeros(64, 64)
+    for seed in range(5):
+        update += real(64, 64, seed=seed)
+    assert plans and add(update, w).sources() == {"w"} and not bytes_read(plans)
+
+
+def unpacked(w):
+    return torch.stack([(w.view(torch.int32) >> shift) & 15 for shift in range(0, 32, 4)], -1).flatten(-2)
+
+
+def packed(w, bits):
+    codes = ((w - w.amin(1, keepdim=True)) / w.abs().amax(1, keepdim=True) * 3).round().clamp(0, 2**bits - 1).int()
+    out = codes.new_zeros(len(w), w.shape[1] * bits // 32)
+    for index in range(32 // bits):
+        out |= codes[:, index :: 32 // bits] << bits * index
+    return out * 1
+
+
+def long_chain(w):
+    for _ in range(500):
+        w = w.mul(1.001).add_(w, alpha=1).T
+    return w
+
+
+def by_rows(w):
+    out = torch.empty_like(w)
+    for row in range(len(w)):
+        out[row] = w[-1 - row] * 2
+    return out.half()
+
+
+def filled(*experts):
+    out = experts[0].new_zeros(len(experts), len(experts[0]) + 1, experts[0].shape[1])
+    for index, expert in enumerate(experts):
+        out[index, :-1] = expert.bfloat16() * (index + 1)
+    return out.half()
+
+
+def best_scale(w):
+    errors = [((w / scale).round().clamp(-8, 7) * scale - w).abs().amax(1) for scale in torch.linspace(0.1, 1, 20)]
+    return w / torch.stack(errors).amin(0)[:, None]
+
+
+ORDINARY = {
+    "stacked experts": (256, lambda *experts: ((torch.stack(experts).bfloat16() * 2 + 1).mT.abs() / 3).half().clone()),
+    "unpacked experts": (256, lambda *experts: (torch.stack(list(map(unpacked, experts))) - 8).half() * 0.5),
+    "scales of experts": (256, lambda *experts: torch.stack([w.abs().max() / 448 for w in experts]).reciprocal() * 2),
+    "filled experts": (256, filled),
+    "average": (200, lambda *models: sum(model * 0.005 for model in models).half()),
+    "four bits": (1, lambda w: packed(w, 4)),
+    "one bit": (1, lambda w: packed(w, 1)),
+    "long chain": (1, long_chain),
+    "by rows": (1, by_rows),
+    "best scale": (1, best_scale),
+    "real operands": (1, lambda w: ((w.bfloat16().float() + real(*w.shape)).bfloat16() * real(w.shape[1])).half()),
+    "shuffled": (2, lambda a, b: (torch.cat([a, b * 2])[torch.randperm(2 * len(a))] * 3).half()),
+}
+
+
+@pytest.mark.parametrize("name", ORDINARY)
+def test_an_ordinary_conversion_stays_as_it_is(name, opened, plans):
+    count, convert = ORDINARY[name]
+    stored = opened(**{f"w{index}": real(512 if count < 3 else 4, 64) for index in range(count)})
+    result = convert(*stored.values())
+    assert not plans and result.sources() == stored.keys()
+    assert "too many blocks" not in [each.operation for each in plan_of(result).deferred]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda w: w.__setitem__(torch.randperm(len(w))[:1000], 0),
+        lambda w: w.__setitem__(torch.rand(w.shape) < 0.01, 0),
+        lambda w: w.__setitem__((slice(None), torch.randperm(w.shape[1])[:60]), torch.tensor([-0.0])),
+        lambda w: w.index_fill_(0, torch.randperm(len(w))[:1000] - 500, 2),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+def test_scattered_writes_of_one_value_stay_one_block(write, dtype, opened):
+    if dtype is torch.int8 and "tensor" in write.__code__.co_names:
+        return
+    result = check(lambda w: (write(w), w)[1], opened, real(4000, 128).to(dtype))
+    assert len(result.blocks) == 1 and plan_of(result[:500]).bytes_read == result.nbytes // 8
+
+
+@pytest.mark.parametrize(("rows", "deferred"), [(20, []), (1000, ["index_put_"])])
+def test_scattered_rows_are_blocks_while_those_are_cheaper(rows, deferred, opened):
+    result = check(lambda w: w.index_put_((torch.randperm(len(w))[:rows],), real(rows, 128)), opened, real(4000, 128))
+    assert [each.operation for each in plan_of(result).deferred] == deferred and len(result.blocks) <= 2 * 20 + 1
+
+
+def test_more_scattered_rows_of_a_huge_tensor_are_blocks():
+    w = rt.RegionTensor.leaf("w", (128256, 8192), torch.bfloat16)
+    w[torch.randperm(len(w))[:300]] = torch.zeros(300, 8192, dtype=torch.bfloat16)
+    assert not plan_of(w).deferred and len(value_of(w).blocks) <= 2 * 300 + 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "steps_with_file"),
+    [
+        (torch.optim.AdamW, {}, 1),
+        (torch.optim.Adam, {"foreach": True}, 1),
+        (torch.optim.Adam, {"fused": True}, 1),
+        (torch.optim.SGD, {"momentum": 0.9}, 1),
+        (torch.optim.RMSprop, {"momentum": 0.9, "centered": True}, 1),
+        (torch.optim.Adagrad, {}, 1),
+        (torch.optim.Adam, {"amsgrad": True}, 3),
+        (torch.optim.SGD, {"momentum": 0.9, "nesterov": True}, 3),
+        (torch.optim.Adamax, {}, 3),
+        (torch.optim.NAdam, {}, 3),
+        (torch.optim.RAdam, {}, 3),
+        (torch.optim.Adadelta, {}, 3),
+    ],
+)
+def test_training_goes_on_without_its_checkpoint(kind, settings, steps_with_file, tmp_path, plans):
+    def train(optimizer, seeds):
+        for seed in seeds:
+            for parameter in optimizer.param_groups[0]["params"]:
+                parameter.grad = real(*parameter.shape, seed=seed)
+            optimizer.step()
+
+    first, second = (kind([torch.nn.Parameter(real(*s)) for s in [(32, 48), (5,)]], **settings) for _ in range(2))
+    train(first, [0]), train(second, [0])
+    saved = first.state_dict()
+    save_file({f"{n}.{key}": t for n, own in saved["state"].items() for key, t in own.items()}, path := tmp_path / "o")
+    stored = rt.open_checkpoint(path)
+    state = {number: {key: stored[f"{number}.{key}"] for key in own} for number, own in saved["state"].items()}
+    second.load_state_dict(saved | {"state": state})
+    train(second, range(steps_with_file))
+    path.unlink()
+    train(second, range(steps_with_file, 10))
+    plans.clear()
+    train(second, range(10, 20)), train(first, range(20))
+    assert not plans
+    assert all(map(torch.equal, *[optimizer.param_groups[0]["params"] for optimizer in (first, second)]))
+
+
+def test_a_running_average_does_not_hold_each_update(opened):
+    w, expected = opened(w=real(32, 32))["w"], real(32, 32)
+    with (ledger := Ledger()).open():
+        for seed in range(50):
+            w, expected = (each * 0.9 + real(32, 32, seed=seed) for each in (w, expected))
+            assert kept_bytes(ledger) <= 3 * w.nbytes
+    assert first_difference(w.materialize(), expected) is None
+
+
+def test_looks_at_a_maximum_read_once_and_change_nothing_else(opened, plans):
+    w = opened(w=real(512, 512))["w"]
+    largest = w.abs().max()
+    before = checksums({"w": value_of(w / largest)})
+    assert largest > 0 and largest.isfinite() and largest.item() == real(512, 512).abs().max()
+    assert bytes_read(plans) == w.nbytes == plan_of(w / largest).bytes_read
+    assert largest.sources() == {"w"} and checksums({"w": value_of(w / largest)}) == before
+
+
+@pytest.mark.parametrize("reduce", [lambda w: w.amax(1), lambda w: w.amax(0), lambda w: w.sum(1), torch.sigmoid])
+def test_many_items_of_one_result_compute_it_a_few_times(reduce, opened, plans):
+    found, expected = reduce(opened(w=real(400, 512))["w"]).flatten(), reduce(real(400, 512)).flatten()
+    assert [found[index].item() for index in range(400)] == expected[:400].tolist()
+    assert bytes_read(plans) <= 3 * 400 * 512 * 4
+
+
+def test_a_look_at_a_shard_of_scales_reads_only_that(opened, plans):
+    w = opened(w=real(4096, 1024))["w"]
+    assert w.abs().amax(1)[:512].tolist() == real(4096, 1024).abs().amax(1)[:512].tolist()
+    assert bytes_read(plans) == w.nbytes // 8
+
+
+def test_checking_a_result_does_not_keep_it(opened):
+    w = opened(w=real(512, 512))["w"]
+    with (ledger := Ledger()).open():
+        merged = w.add_(w[:, :4] @ w[:4])
+        assert not merged.isnan().any() and not merged.isinf().any()
+        assert merged.half().sources() == {"w"} and kept_bytes(ledger) == 0
+
+
+def test_ties_reads_each_model_once(opened):
+    def ties(base, *models):
+        deltas = [model - base for model in models]
+        deltas = torch.stack([d * (d.abs() >= d.abs().flatten().kthvalue(1000).values) for d in deltas])
+        agrees = deltas.sign() == deltas.sum(0).sign()
+        return base + (deltas * agrees).sum(0) / agrees.sum(0).clamp(min=1)
+
+    result = check(ties, opened, *[real(512, 512, seed=seed) for seed in range(4)])
+    assert plan_of(result).bytes_read <= 8 * result.nbytes
+
+
+def test_two_passes_over_a_model_do_not_hold_it():
+    tensors = [rt.RegionTensor.leaf(f"w{index}", (4096, 4096), torch.float32) for index in range(40)]
+    total = sum(w.norm() for w in tensors)
+    assert plan_of(sum((w / total).norm() for w in tensors)).peak_memory < 5 * tensors[0].nbytes
+
+
+DRAWS = [
+    lambda w: w * torch.bernoulli(torch.full_like(w, 0.5)),
+    lambda w: w.masked_fill_(torch.rand_like(w.T).T < 0.5, 0),
+    lambda w: w.index_put_((torch.rand_like(w) < 0.5,), torch.tensor(0.0)),
+    lambda w: torch.nn.functional.dropout(w.bfloat16(), 0.3),
+    lambda w: w + rt.tracing()(torch.randn)(w.shape, generator=torch.Generator().manual_seed(1)),
+    lambda w: w * w.sigmoid().bernoulli(),
+    lambda w: (w[:, 1:].normal_(), w)[1],
+]
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_a_draw_is_replayed_and_not_kept(draw, opened):
+    check(draw, opened, real(301, 257))
+    with (ledger := Ledger()).open():
+        result = draw(rt.RegionTensor.leaf("w", (301, 257), torch.float32))
+        assert kept_bytes(ledger) < 10_000 and result.sources() == {"w"}
+
+
+def test_replaying_leaves_the_generator_alone():
+    """Another thread draws meanwhile, and gets the numbers that it would get alone."""
+    noise = torch.randn_like(rt.RegionTensor.leaf("w", (1024, 1024), torch.float32))
+    expected, state, drawn = noise.materialize(), torch.get_rng_state(), []
+    thread = threading.Thread(target=lambda: drawn.extend(torch.rand(1) for _ in range(5000)))
+    thread.start()
+    assert torch.equal(pickle.loads(pickle.dumps(noise)).materialize(), expected)
+    thread.join()
+    torch.set_rng_state(state)
+    assert drawn == [torch.rand(1) for _ in range(5000)]
+
+
+def test_ranks_can_tell_that_their_draws_differ():
+    w = rt.RegionTensor.leaf("w", (256, 256), torch.float32)
+    digests = [torch.manual_seed(seed) and checksums({"w": value_of(torch.rand_like(w))}) for seed in (0, 0, 1)]
+    assert digests[0] == digests[1] != digests[2]
