@@ -6,6 +6,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+# Some hosts set this to years, which overflows the `poll` of the Hub's client.
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > 3600:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "3600"
+
 pytest.register_assert_rewrite("recipe_runs", "saved")
 
 settings.register_profile(
