@@ -31,8 +31,8 @@ lint: .venv/has-dev
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
-benchmark: .venv/has-benchmark
-	.venv/bin/python -m benchmarks $(CASES)
+benchmark: .venv-benchmark/has-benchmark
+	.venv-benchmark/bin/python -m benchmarks $(CASES)
 
 test-bounds:
 	$(PYTHON) -m venv .venv-oldest
@@ -48,9 +48,9 @@ test-bounds:
 	touch $@
 
 # Apart, since transformers imports some of these libraries wherever they are installed, which would slow every test.
-.venv-peers/has-peers: pyproject.toml
-	test -d .venv-peers || $(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install -q -e '.[peers]'
+.venv-peers/has-peers .venv-benchmark/has-benchmark: pyproject.toml
+	test -d $(@D) || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q -e '.[$(@F:has-%=%)]'
 	touch $@
 
 # The packaging tests link setuptools by its list of files, which conda's build of it lacks.
