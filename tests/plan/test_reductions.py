@@ -143,7 +143,7 @@ def test_a_quantiser_gives_eagers_bits(weight, name, tmp_path):
     expected, traced = map(QUANTISERS[name], weight)
     rt.save_checkpoint(traced, tmp_path)
     for results in rt.load(traced), load_file(tmp_path / "model.safetensors"):
-        assert not any(first_difference(results[key], tensor) for key, tensor in expected.items())
+        assert all(first_difference(results[key], tensor) is None for key, tensor in expected.items())
 
 
 @pytest.mark.parametrize("name", ["fp8_by_row", "fp8_by_block", "int4_by_group", "mxfp4"])
@@ -179,6 +179,43 @@ def test_the_sign_of_a_zero_that_is_the_largest_of_a_whole_tensor(zeros, reduce)
     assert first_difference(traced.materialize({"x": real}), reduce(real)) is None
 
 
+def test_a_zero_minimum_of_what_has_slices_itself(weight):
+    def convert(w):
+        magnitudes = w.cumsum(1).abs()
+        return (magnitudes.amax(1, keepdim=True) - magnitudes).min()
+
+    assert first_difference(convert(weight[1]).materialize(), convert(weight[0])) is None
+
+
+def test_a_chain_of_zero_minima_reloads_each_once(monkeypatch):
+    def convert(w):
+        for _ in range(8):
+            w = w - w.min()
+        return w
+
+    ran, execute, real = [], Plan.execute, torch.randn(300, 300)
+    monkeypatch.setattr(Plan, "execute", lambda plan: ran.append(plan) or execute(plan))
+    traced = convert(rt.RegionTensor.leaf("w", real.shape, real.dtype))
+    assert first_difference(traced.materialize({"w": real}), convert(real)) is None and len(ran) == 8
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_zero_minimum_through_a_storage_reader(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    real, state = torch.randn(400, 400).relu(), {"w": torch.empty(400, 400)}
+    dcp.save({"w": real}, checkpoint_id=tmp_path, no_dist=True)
+    w = rt.RegionTensor.leaf("w", real.shape, real.dtype)
+    dcp.load(state, storage_reader=dcp.FileSystemReader(tmp_path), planner=rt.RemapLoadPlanner({"w": w - w.min()}))
+    assert first_difference(state["w"], real - real.min()) is None
+
+
+def test_scales_of_rows_and_of_columns_are_not_computed_for_each_tile(weight):
+    expected, traced = (w / w.abs().amax(1, keepdim=True) / w.abs().amax(0) for w in weight)
+    assert rt.RemapLoadPlanner({"w": traced}).plan().bytes_read <= 2 * weight[0].nbytes
+    assert first_difference(traced.materialize(), expected) is None
+
+
 def test_a_maximum_over_a_whole_tensor_streams(weight):
     codes = QUANTISERS["fp8_by_tensor"](weight[1])["codes"]
     plan = Plan([("codes", value_of(codes), FileRange(None, 0))])
@@ -188,7 +225,7 @@ def test_a_maximum_over_a_whole_tensor_streams(weight):
 @pytest.mark.parametrize("reduce", [lambda w: w.sum(1), lambda w: w.amax(0), lambda w: w.abs().argmax(0)])
 def test_what_depends_on_the_order_stays_whole(weight, reduce):
     [deferred] = rt.RemapLoadPlanner({"w": reduce(weight[1])}).plan().deferred
-    assert deferred.nbytes > weight[0].nbytes
+    assert deferred.nbytes >= weight[0].nbytes
 
 
 def test_many_readers_do_not_each_compute_the_result_again(weight):

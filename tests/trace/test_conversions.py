@@ -289,7 +289,7 @@ def test_a_deferred_operation_is_named_and_can_be_refused():
     merged = leaf("w", 64, 32) + 0.5 * (leaf("b", 64, 4) @ leaf("a", 4, 32))
     line = f"{__file__}:{sys._getframe().f_lineno - 1}"
     plan = plan_of(merged)
-    assert plan.deferred == [("mm", line, 2 * (64 * 4 + 4 * 32 + 64 * 32))]
+    assert plan.deferred == [("mm", line, 2 * (64 * 4 + 4 * 32))]  # the product lands in the result
     assert f"mm at {line}" in plan.explain() and merged.sources() == {"w", "a", "b"}
     with pytest.raises(rt.UnsupportedRegionOp, match=f"mm at {line}"):
         rt.RemapLoadPlanner({"out": merged}, allow_deferred=False).plan()

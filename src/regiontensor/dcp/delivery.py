@@ -15,7 +15,7 @@ from regiontensor.io.spool import Spool
 from regiontensor.planning.schedule import Output
 from regiontensor.regions.deferred import Call
 from regiontensor.runtime.buffers import writable_bytes
-from regiontensor.runtime.plan import Plan, default_budget
+from regiontensor.runtime.plan import WholePlan, default_budget
 
 _SMALLEST_SPILLED = 1 / 1024
 """Of the budget. A process may map only so many files."""
@@ -39,7 +39,7 @@ class _Unconverted(torch.Tensor):
         return super().copy_(other, non_blocking)
 
 
-class Delivery(Plan):
+class Delivery(WholePlan):
     """A plan that goes on as far as it can each time that a box arrives."""
 
     def __init__(self, outputs: list[Output], metadata: Metadata, **options: Any) -> None:

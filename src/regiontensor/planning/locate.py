@@ -2,8 +2,8 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from math import prod
 from typing import NoReturn
 
@@ -15,14 +15,17 @@ from regiontensor.algebra.nest import Nest, coalesce, span, strided
 from regiontensor.algebra.split import without_limit
 from regiontensor.errors import CheckpointError, unsupported
 from regiontensor.io.file import File
-from regiontensor.planning.narrowing import LONGEST_SLICE, Load, narrowed
+from regiontensor.planning.narrowing import LONGEST_SLICE, narrowed
 from regiontensor.regions.blocks import Block, Contents, share_reads
 from regiontensor.regions.deferred import Call, Result, in_dependency_order
 from regiontensor.regions.expressions import Expression, Operand, substitute
 from regiontensor.regions.layout import row_major
 from regiontensor.regions.sources import Extent, InMemory, Source, Unbound
+from regiontensor.regions.values import Value, whole
 
 _MOST_REPEATED, _MOST_READS = 8, 32
+
+Load = Callable[[Value], torch.Tensor]
 
 
 class Absent(File):
@@ -42,7 +45,7 @@ class Locator:
     """Rewrites blocks, and the calls behind them, until no source's origin has chunks.
 
     With `load`, it narrows too: blocks compute the results of reductions that they read, from the slices that those
-    depend on. `load` runs a reduction whole, in the rare case that its slices cannot decide.
+    depend on. `load` computes a value as it was traced, without narrowing.
     """
 
     def __init__(self, leaves: Mapping[str, Source], load: Load | None = None) -> None:
@@ -66,23 +69,28 @@ class Locator:
         return blocks
 
     def _locate(self, block: Block) -> list[Block]:
-        blocks = [block]
+        blocks, axes = [block], list[set[int]]()
         for read, source in reversed(list(enumerate(block.sources))):  # a read may turn into several
             if source not in self._parts:
                 self._parts[source] = self._resolve(source)
             parts = self._parts[source]
             if isinstance(parts, Source) and type(parts.origin) is Result:
-                parts = self._narrow(parts, parts.origin, block, read) or parts
+                # Tiles cannot hold both whole rows and whole columns, so each would compute its slices again.
+                own = {axis for axis, loop in enumerate(block.nest.loops) if loop.steps[1 + read]}
+                if all(own <= other or own >= other for other in axes):
+                    if contents := self._narrow(source, parts.origin, block, read):
+                        parts, axes = contents, [*axes, own]
             if parts is not source:
                 blocks = [piece for block in blocks for piece in _redirect(block, read, parts)]
         return blocks
 
     def _narrow(self, source: Source, result: Result, block: Block, read: int) -> Contents | None:
-        """Each block that reads a narrowed result computes it again, so there is a limit."""
+        """`result` is `source`, located. Each block that reads it computes it again, so there is a limit."""
         if not (self._load and result.call.slicing):
             return None
         if source not in self._narrowed:
-            self._narrowed[source] = narrowed(result.call, result.index, self._sliced, self._load)
+            load = partial(self._load, Value(result.call.results[result.index], whole(source)))
+            self._narrowed[source] = narrowed(result.call, result.index, self._sliced, load)
         if prod(result.call.arguments[0].layout.shape) <= LONGEST_SLICE * source.shape[0] or source.shape[0] > 1:
             self._uses[source] += prod([length for length, steps in block.nest.loops if steps[1 + read]])
         is_cheap = self._uses[source] <= _MOST_REPEATED * source.shape[0] and len(block.sources) <= _MOST_READS

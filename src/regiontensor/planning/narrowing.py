@@ -34,21 +34,21 @@ _MOST_READS = 16
 Sliced = Callable[[Source, Repeats], Source]
 """Gives the same source for the same slices, so that equal reads can be told."""
 
+Whole = Callable[[], torch.Tensor]
+"""Computes a result from whole operands, in the rare case that their slices cannot decide."""
 
-Load = Callable[[Value], torch.Tensor]
 
-
-def narrowed(call: Call, index: int, sliced: Sliced, load: Load) -> Contents | None:
+def narrowed(call: Call, index: int, sliced: Sliced, whole: Whole) -> Contents | None:
     """The storage of a result of `call`, whose operands are located. None if it must run whole."""
     try:
         if isinstance(call.slicing, Selection):
             return _selected(call, call.slicing, index, sliced)
-        return call.slicing and _reduced(call, call.slicing, index, sliced, load)
+        return call.slicing and _reduced(call, call.slicing, index, sliced, whole)
     except TooFragmented:
         return None
 
 
-def _reduced(call: Call, reduction: Reduction, index: int, sliced: Sliced, load: Load) -> Contents | None:
+def _reduced(call: Call, reduction: Reduction, index: int, sliced: Sliced, whole: Whole) -> Contents | None:
     dimensions, reducer = reduction.dimensions, reduction.reducers[index]
     [(layout, _, blocks)], result = call.arguments, call.results[index]
     size, slices = prod(result.shape), row_major(tuple([layout.shape[each] for each in dimensions]), layout.dtype)
@@ -73,8 +73,7 @@ def _reduced(call: Call, reduction: Reduction, index: int, sliced: Sliced, load:
     pieces = _slices(value, dimensions, outer, sliced)
     parts = [part for block, lengths in pieces for part in then([block], reduce(lengths))]
     if size == 1 and (len(parts) > 1 or length > LONGEST_SLICE):
-        whole = Value(result, replace(call, slicing=None).contents(index))
-        return _in_two_steps(call, parts, reducer, result, partial(load, whole) if may_tie else None)
+        return _in_two_steps(call, parts, reducer, result, whole if may_tie else None)
     if sum([count(part.nest) for part in parts]) == size:
         return Contents(parts, size, result.dtype)
     return _combined(parts, reducer, size, result.dtype) if in_any_order else None
@@ -219,9 +218,7 @@ def _combined(parts: list[Block], reducer: Reducer, size: int, dtype: torch.dtyp
     return contents
 
 
-def _in_two_steps(
-    call: Call, parts: list[Block], reducer: Reducer, result: Layout, whole: Callable[[], torch.Tensor] | None
-) -> Contents:
+def _in_two_steps(call: Call, parts: list[Block], reducer: Reducer, result: Layout, whole: Whole | None) -> Contents:
     """For a whole tensor: a call that reduces the results of its parts, which are all that is held."""
     blocks, size = [], 0
     for nest, sources, expression in parts:
@@ -236,9 +233,7 @@ def _in_two_steps(
     return Call(call.name, function, [Argument(layout, layout, blocks)], layouts, call.line).contents(0)
 
 
-def _last_step(
-    reducer: Reducer, shape: Shape, whole: Callable[[], torch.Tensor] | None, parts: torch.Tensor
-) -> list[torch.Tensor]:
+def _last_step(reducer: Reducer, shape: Shape, whole: Whole | None, parts: torch.Tensor) -> list[torch.Tensor]:
     """Only eager, on the `whole` tensor, can say which of two zeros is the larger."""
     assert reducer.in_any_order is not None
     result = reducer.in_any_order(parts, dim=0).to(parts.dtype).view(shape)

@@ -12,8 +12,7 @@ from regiontensor.errors import UnsupportedRegionOp
 from regiontensor.planning.aliasing import lender, result_places
 from regiontensor.planning.batches import Batch, Piece, batches
 from regiontensor.planning.destinations import Destination, FileRange, Fresh, Memory, bounds_of
-from regiontensor.planning.locate import Locator
-from regiontensor.planning.narrowing import Load
+from regiontensor.planning.locate import Load, Locator
 from regiontensor.planning.overlaps import depths
 from regiontensor.planning.rereads import share_operands
 from regiontensor.planning.tasks import TILE
@@ -48,7 +47,7 @@ class Node:
 
 class Schedule:
     def __init__(
-        self, outputs: list[Output], nbytes: int, leaves: Mapping[str, Source], buffer_size: int, load: Load
+        self, outputs: list[Output], nbytes: int, leaves: Mapping[str, Source], buffer_size: int, load: Load | None
     ) -> None:
         self.locator = Locator(leaves, load)
         self.nodes: list[Node] = []

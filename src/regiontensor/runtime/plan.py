@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from typing import NamedTuple
 
@@ -61,10 +61,6 @@ def default_budget() -> int:
     return int(min(max(_SMALLEST_BUDGET, _BUDGET_A_CORE * core_count()), memory_size() / 4))
 
 
-def _load(value: Value) -> torch.Tensor:
-    return Plan([("", value, Fresh())]).execute()[""]
-
-
 class Plan:
     """The reads and the arithmetic that fill some destinations. Making one reads no tensor data.
 
@@ -73,6 +69,8 @@ class Plan:
         >>> plan.execute()
         {'w': tensor([1., 1.])}
     """
+
+    _narrows = True
 
     def __init__(
         self,
@@ -93,7 +91,8 @@ class Plan:
         with without_overrides(), without_collection(), torch_threads(1):  # lookup tables are computed here
             outputs = list(outputs)
             nbytes = sum([value.nbytes for _, value, _ in outputs])
-            self._schedule = Schedule(outputs, nbytes, leaves or {}, self._budget(nbytes), _load)
+            load = partial(_load, leaves) if self._narrows else None
+            self._schedule = Schedule(outputs, nbytes, leaves or {}, self._budget(nbytes), load)
         if not allow_deferred and self.deferred:
             operation, line, _ = self.deferred[0]
             raise UnsupportedRegionOp(f"{operation} at {line} needs whole operands, and allow_deferred is False.")
@@ -262,3 +261,13 @@ class Plan:
                             read_count += (runs := transfer.run_count * len(task.repeats) * repeats[key])
                             bytes_read += runs * transfer.length
         return _Totals(bytes_read, read_count, job_count, needs)
+
+
+class WholePlan(Plan):
+    """One that runs every reduction on whole operands, and so never has to read them again."""
+
+    _narrows = False
+
+
+def _load(leaves: Mapping[str, Source] | None, value: Value) -> torch.Tensor:
+    return WholePlan([("", value, Fresh())], leaves=leaves).execute()[""]
