@@ -14,7 +14,7 @@ from benchmarks.measure import timed
 from regiontensor.cli import main
 
 RECIPES = {
-    "FP8_BLOCK": ["quantize_fp8", "--set", "format=compressed-tensors"],
+    "FP8_BLOCK": ["quantize_fp8", "--set", "per=block", "--set", "format=compressed-tensors"],
     "FP8_DYNAMIC": ["quantize_fp8", "--set", "per=row"],
     "MXFP4A16": ["quantize_mxfp4"],
 }

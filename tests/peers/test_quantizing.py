@@ -4,22 +4,31 @@ import pytest
 import torch
 import transformers
 from compressed_tensors.quantization import preset_name_to_scheme
-from quantised_models import MODELS, compress, loaded, model_of
+from quantised_models import MODELS, TEXT, compress, loaded, model_of
 from recipe_runs import TOKENS, converted, read_config, relative_error, status
 from stored import assert_same
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import to_mx
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import regiontensor as rt
 from regiontensor.recipes import dequantize, quantize_mxfp4
+from regiontensor.recipes.layers import PLAIN_MODELS
 
 pytestmark = pytest.mark.usefixtures("recipe_directory")
 
 PRESETS = {
-    "FP8_BLOCK": ("quantize_fp8", {"format": "compressed-tensors"}),
+    "FP8_BLOCK": ("quantize_fp8", {"per": "block", "format": "compressed-tensors"}),
     "FP8_DYNAMIC": ("quantize_fp8", {"per": "row"}),
     "FP8": ("quantize_fp8", {"per": "tensor"}),
     "MXFP4A16": ("quantize_mxfp4", {}),
+}
+AWKWARD = {
+    "falcon": {"head_dim": None},  # has a subclass of Linear
+    "t5": {"d_ff": 128},  # keeps a linear layer in float32
+    "gpt_neox_japanese": {},  # has a tied head of an unusual name
+    "nemotron_h": {"layers_block_type": ["mlp"]},  # has an infinity in its config
+    "zamba": {"num_hidden_layers": 6, "attn_layer_period": 2, "attn_layer_offset": 0},  # shares layers
 }
 
 
@@ -51,7 +60,37 @@ def test_transformers_loads_the_weights_that_we_mean(preset, kind):
 
 def test_transformers_loads_ragged_blocks():
     model_of("llama", intermediate_size=192)
+    assert_loads(converted("quantize_fp8", per="block"))
+
+
+def test_ragged_blocks_and_experts(capsys):
+    model_of("mixtral", intermediate_size=192)
+    assert status("quantize_fp8", per="block") == 2 and "per=row" in capsys.readouterr().err
     assert_loads(converted("quantize_fp8"))
+
+
+@pytest.mark.parametrize("settings", [{}, {"per": "row"}], ids=["default", "rows"])
+@pytest.mark.parametrize("kind", [*PLAIN_MODELS, *AWKWARD])
+def test_transformers_expects_the_scales_that_we_write(kind, settings, monkeypatch):
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)  # as on a GPU
+    sizes = TEXT | {"pad_token_id": 0} | AWKWARD.get(kind, {})
+    config = transformers.AutoConfig.for_model(kind, **{key: size for key, size in sizes.items() if size is not None})
+    auto = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
+    auto.from_config(config, dtype=torch.bfloat16).save_pretrained("in")
+    assert status("quantize_fp8", **settings) == 0
+    model, report = auto.from_pretrained("out", output_loading_info=True)
+    assert not any(report.values()) and any("_scale" in name for name in model.state_dict())
+
+
+def test_experts_are_kept_by_whole_layers(capsys, monkeypatch):
+    model_of("mixtral", num_hidden_layers=2)
+    for name, keep in ("quantize_fp8", r"experts\.0"), ("quantize_fp8", "w2"), ("quantize_mxfp4", r"layers\.0"):
+        assert status(name, keep=keep) == 2 and "Change `keep`" in capsys.readouterr().err
+    quantised = converted("quantize_fp8", keep=r"layers\.0")
+    assert_loads(quantised)
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    layers = loaded("out", dequantize=False).model.layers
+    assert [layer.mlp.experts.down_proj.dtype for layer in layers] == [torch.bfloat16, torch.float8_e4m3fn]
 
 
 def test_transformers_loads_gpt_oss():

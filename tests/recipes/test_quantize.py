@@ -13,7 +13,7 @@ from regiontensor.recipes import dequantize, quantize_fp8, quantize_mxfp4
 UP, DOWN = "model.layers.0.mlp.up_proj.weight", "model.layers.0.mlp.down_proj.weight"
 SCHEMES = [
     *[("quantize_fp8", {"per": per}, 0.03) for per in ("block", "row", "tensor")],
-    ("quantize_fp8", {"format": "fp8"}, 0.03),
+    ("quantize_fp8", {}, 0.03),
     ("quantize_mxfp4", {}, 0.13),
 ]
 
@@ -34,11 +34,34 @@ def test_there_and_back(name, settings, error, dtype):
     assert_same(back, tensors)
 
 
-def test_the_format_of_blocks_is_one_that_transformers_reads_correctly():
-    for rows, method, scale in (256, "fp8", "_scale_inv"), (192, "compressed-tensors", "_scale"):
-        config = {}
-        assert quantize_fp8({UP: torch.ones(rows, 128)}, config)[UP + scale].shape == (2, 1)
-        assert config["quantization_config"]["quant_method"] == method
+@pytest.mark.parametrize(
+    "rows, settings, scale, shape",
+    [
+        (256, {}, "_scale_inv", (2, 1)),
+        (192, {}, "_scale", (192, 1)),
+        (192, {"per": "block"}, "_scale", (2, 1)),
+        (576, {"format": "fp8"}, "_scale_inv", (5, 1)),
+    ],
+)
+def test_the_format_is_one_that_is_not_misread(rows, settings, scale, shape):
+    assert quantize_fp8({UP: torch.ones(rows, 128)}, config := {}, **settings)[UP + scale].shape == shape
+    assert config["quantization_config"]["quant_method"] == ("fp8" if scale == "_scale_inv" else "compressed-tensors")
+
+
+def test_a_tensor_that_is_named_like_a_scale_rules_out_deepseeks_format():
+    assert f"{UP}_scale" in quantize_fp8({UP: torch.ones(128, 128), "layers.0.norm.scale": torch.ones(4)}, {})
+
+
+def test_small_rows_of_float16_keep_their_precision():
+    weight, config = (torch.randn(4, 32) * torch.tensor([[1e-3], [1e-4], [2e-5], [4e-6]])).half(), {}
+    back = dequantize(quantize_fp8({UP: weight}, config, per="row"), config, "float32")[UP]
+    assert all(relative_error(found, row) < 0.04 for found, row in zip(back, weight))
+
+
+def test_by_name_serves_a_model_that_transformers_lacks(refused):
+    store({UP: torch.ones(4, 32)}, {"model_type": "mine", "architectures": ["MineForCausalLM"]})
+    refused("quantize_mxfp4", "layers of mine")
+    assert f"{UP}_packed" in converted("quantize_mxfp4", by_name=True)
 
 
 def test_mxfp4_rounds_ties_to_even_and_keeps_nan():
@@ -79,6 +102,8 @@ def test_refusals(refused):
     for tensors, config, settings, words in [
         (good, {}, {"per": "group"}, "per='group'"),
         (good, {}, {"per": "row", "format": "fp8"}, "format='fp8'"),
+        ({UP: torch.ones(192, 128)}, {}, {"format": "fp8"}, "[192, 128] has blocks that are cut short"),
+        (good, {"model_type": "opt", "architectures": ["OPTModel"], "hidden_size": "?"}, {}, "cannot build OPTModel"),
         (good, {}, {"keep": "("}, "regular expression"),
         (good, {}, {"keep": "up_proj"}, "no weight to quantise"),
         (good, {"model_type": "gpt2"}, {}, "Conv1D"),

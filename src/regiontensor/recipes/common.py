@@ -1,5 +1,6 @@
 """The types and the refusals that recipes share."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -11,7 +12,8 @@ Tensors = Mapping[str, torch.Tensor]
 Config = dict[str, Any]
 
 CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
-"""These store the weights of their linear layers transposed."""
+CONV1D = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc)")
+"""Those models store the weights of these layers transposed."""
 
 
 def require_plain(name: str, tensor: torch.Tensor) -> None:

@@ -1,29 +1,28 @@
 """The base model of an adapter: how its weights are named, tied and shaped in memory."""
 
-import copy
 import re
-from typing import Any
 
 import torch
 
 from regiontensor.errors import CheckpointError
-from regiontensor.recipes.common import CONV1D_MODELS, Config, Tensors, require_plain
+from regiontensor.recipes.architecture import Architecture, empty_model
+from regiontensor.recipes.common import CONV1D, CONV1D_MODELS, Config, Tensors, require_plain
 from regiontensor.recipes.lora_settings import Settings
 
 EMBEDDING = re.compile(
     r"(.*\.)?(embed_tokens|embed_in|embed_out|wte|word_embeddings|shared|lm_head|decoder|proj_out)\.weight"
 )
-CONV1D = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc)")
 
 
-class Base:
+class Base(Architecture):
     """An adapter names the weights of the model in memory. transformers knows how those relate to the stored ones.
 
     Without transformers, or for a model that it lacks, names are taken as they are stored.
     """
 
     def __init__(self, tensors: Tensors, config: Config) -> None:
-        self.tensors, self.config, self.model = tensors, config, empty_model(config)
+        super().__init__(config)
+        self.tensors, self.config = tensors, config
         self.names: dict[str, str | None] = {}
         """From names in memory to stored names, or to None for weights that loading does more to than rename."""
         self.ties: dict[str, tuple[str, ...]] = {}
@@ -32,20 +31,13 @@ class Base:
             self.map_names()
 
     def map_names(self) -> None:
-        from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightConverter, WeightRenaming, revert_weight_conversion
+        from transformers.core_model_loading import revert_weight_conversion
 
-        self.weights, rules = self.model.state_dict(keep_vars=True), get_model_conversion_mapping(self.model)
-        self.renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-        self.converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         for name in self.tensors:
             loaded, converted = self.rename(name)
             self.names[loaded] = None if converted else name
-        sharing: dict[int, list[str]] = {}
-        for name, weight in self.weights.items():
-            sharing.setdefault(id(weight), []).append(name)
-        for group in sharing.values():
-            if len(group) > 1 and any(map(self.names.get, group)):
+        for group in self.shared():
+            if any(map(self.names.get, group)):
                 renamed = any(self.names.get(name, name) != name for name in group)
                 for name in set(group) - set(self.names):
                     alone = {name: self.weights[name]}
@@ -53,20 +45,10 @@ class Base:
                 stored = tuple(filter(None, map(self.names.get, group)))
                 self.ties |= dict.fromkeys(stored, stored)
 
-    def rename(self, name: str) -> tuple[str, bool]:
-        """The name that loading gives it, and whether loading also splits, joins or reorders it."""
-        from transformers.core_model_loading import rename_source_key
-
-        prefix = self.model.base_model_prefix
-        loaded, converted = rename_source_key(name, self.renamings, self.converters, prefix, self.weights)
-        if loaded not in self.weights and name in self.weights:
-            return name, False
-        return loaded, bool(converted)
-
     def find(self, key: str) -> str:
         """The stored name of one of the adapter's weights."""
         if self.model is not None:
-            loaded, converted = (key, False) if key in self.weights else self.rename(key)
+            loaded, converted = (key, None) if key in self.weights else self.rename(key)
             if loaded in self.names and not converted:
                 if (stored := self.names[loaded]) is None:
                     raise CheckpointError(
@@ -90,10 +72,6 @@ class Base:
 
     def stored(self, name: str) -> torch.Tensor:
         return next(self.tensors[other] for other in (name, *self.ties.get(name, ())) if other in self.tensors)
-
-    def module(self, name: str) -> torch.nn.Module | None:
-        loaded = self.model is not None and self.rename(name)[0]
-        return self.model.get_submodule(loaded.rpartition(".")[0]) if loaded and loaded in self.weights else None
 
     def is_embedding(self, name: str) -> bool:
         return bool(EMBEDDING.fullmatch(name)) or isinstance(self.module(name), torch.nn.Embedding)
@@ -136,16 +114,3 @@ class Base:
         weights = empty_model(self.config).state_dict()
         changed = [name for name in weights if weights[name].shape != self.weights[name].shape]
         return {stored: weights[name].shape for name in changed if (stored := self.names.get(name))}
-
-
-def empty_model(config: Config) -> Any:
-    """The model with no weights, if transformers is installed and has it."""
-    try:
-        import transformers
-    except ModuleNotFoundError:
-        return None
-    kind = getattr(transformers, (config.get("architectures") or [""])[0], None)
-    if kind is None or config.get("model_type") != kind.config_class.model_type or "auto_map" in config:
-        return None
-    with torch.device("meta"):
-        return kind(kind.config_class.from_dict(copy.deepcopy(config), attn_implementation="eager"))
