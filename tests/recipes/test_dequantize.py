@@ -71,6 +71,23 @@ def test_gptq_in_activation_order_with_a_zero_point_of_zero():
     assert read_config("out") == {"dtype": "float16"}
 
 
+def test_conv1d_layers_are_transposed_back():
+    config = {"dtype": "float16", "quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 8}}
+    store({name.replace("a.", "h.0.c_fc.", 1): part for name, part in gptq().items()}, config | {"model_type": "gpt2"})
+    expected = torch.tensor([-3, 2, -1, 6, 1, 10, 3, 14]).repeat(8, 2).half().T
+    assert_same(converted("dequantize"), {"h.0.c_fc.weight": expected})
+
+
+def test_the_experts_of_llama_4_are_stacked_again():
+    stacked, tensors = {"gate_up_proj": fp8(2, 4, 8), "down_proj": fp8(2, 4, 4)}, {}
+    for role, weights in zip(("gate", "up", "down"), (*stacked["gate_up_proj"].chunk(2, -1), stacked["down_proj"])):
+        for index, weight in enumerate(weights):
+            name = f"experts.{index}.{role}_proj.weight"
+            tensors |= {name: weight.T.contiguous(), f"{name}_scale": torch.ones(4, 1)}
+    store(tensors, {"model_type": "llama4", "text_config": {"dtype": "float32"}})
+    assert_same(converted("dequantize"), {f"experts.{name}": each.float() for name, each in stacked.items()})
+
+
 def test_unknown_schemes_are_refused_by_name(refused):
     plain, scaled = {"quant_method": "gptq", "bits": 4, "group_size": 8}, {"a.weight_scale": torch.ones(())}
     compressed = {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": {"g": {}}}

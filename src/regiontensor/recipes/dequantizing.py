@@ -10,7 +10,8 @@ import torch
 
 from regiontensor.errors import CheckpointError
 from regiontensor.recipes.codes import fp4_values, group_of_each, integers, powers_of_two, spread
-from regiontensor.recipes.common import Config, Tensors, quantisation_entries, require_known
+from regiontensor.recipes.common import CONV1D, CONV1D_MODELS, Config, Tensors, quantisation_entries, require_known
+from regiontensor.recipes.experts import EXPERT, stack_experts
 
 Stored = dict[str, torch.Tensor]
 Weights = Iterator[tuple[str, torch.Tensor]]
@@ -32,7 +33,8 @@ def dequantize(tensors: Tensors, config: Config, dtype: str | None = None) -> di
 
     `dtype` is `bfloat16`, `float16` or `float32`. The default is the one that the config names, or else `bfloat16`.
     """
-    dtype = dtype or config.get("dtype") or config.get("torch_dtype") or "bfloat16"
+    named = [part.get(key) for part in (config, config.get("text_config") or {}) for key in ("dtype", "torch_dtype")]
+    dtype = dtype or next(filter(None, named), "bfloat16")
     require_known("dtype", dtype, ("bfloat16", "float16", "float32"))
     entries = quantisation_entries(config)
     scheme: Config = next((section[key] for section, key in entries), {})
@@ -52,7 +54,17 @@ def dequantize(tensors: Tensors, config: Config, dtype: str | None = None) -> di
         raise CheckpointError("Found no quantised weights.")
     for section, key in entries:
         del section[key]
-    return rest | converted
+    return _as_floats_are_stored(rest, converted, config.get("model_type"))
+
+
+def _as_floats_are_stored(rest: Stored, converted: Stored, model_type: str | None) -> Stored:
+    """Quantisers turn `Conv1D` layers and the stacked experts of Llama 4 into linear layers. This turns them back."""
+    if model_type in CONV1D_MODELS:
+        converted |= {name: each.T for name, each in converted.items() if CONV1D.fullmatch(name.rpartition(".")[0])}
+    plain = rest | converted
+    if model_type in ("llama4", "llama4_text") and any(map(EXPERT.fullmatch, plain)):
+        return {name: tensor if name in plain else tensor.mT for name, tensor in stack_experts(plain).items()}
+    return plain
 
 
 def _take(stored: Stored, name: str, *dtypes: torch.dtype) -> torch.Tensor:
