@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import regiontensor as rt
-from regiontensor.planning.destinations import FileRange
+from regiontensor.planning.destinations import FileRange, Fresh
 from regiontensor.runtime.plan import Plan
 from regiontensor.testing import first_difference, shard_boxes
 from regiontensor.trace.wrapping import value_of
@@ -214,6 +214,41 @@ def test_scales_of_rows_and_of_columns_are_not_computed_for_each_tile(weight):
     expected, traced = (w / w.abs().amax(1, keepdim=True) / w.abs().amax(0) for w in weight)
     assert rt.RemapLoadPlanner({"w": traced}).plan().bytes_read <= 2 * weight[0].nbytes
     assert first_difference(traced.materialize(), expected) is None
+
+
+@pytest.mark.parametrize("buffer_size", [None, 1 << 20])
+def test_transposed_codes_do_not_read_their_rows_for_each_tile_or_window(buffer_size, tmp_path):
+    def convert(w):
+        return (w / w.abs().amax(1, keepdim=True)).T
+
+    traced = convert(w := rt.RegionTensor.leaf("w", (4096, 28672), torch.bfloat16))
+    assert Plan([("w", value_of(traced), Fresh())], buffer_size=buffer_size).bytes_read == w.nbytes
+    plan = Plan([("w", value_of(traced), FileRange(None, 0))], buffer_size=buffer_size)
+    assert plan.bytes_read <= 2.5 * w.nbytes and plan.deferred[0].nbytes < 100_000
+
+    save_file({"w": (real := torch.randn(300, 1000))}, path := tmp_path / "w.safetensors")
+    rt.save_checkpoint({"w": convert(rt.open_checkpoint(path)["w"])}, tmp_path / "out", buffer_size=buffer_size)
+    assert first_difference(load_file(tmp_path / "out" / "model.safetensors")["w"], convert(real)) is None
+
+
+def test_reads_that_coincide_in_a_part_of_a_block():
+    def convert(w):
+        groups = torch.nn.functional.pad(w, (0, 30)).unflatten(1, (-1, 32))
+        w = (groups - groups.abs().amax(-1, True) + groups.amin(-1, True)).flatten(1).T
+        w = w.clamp(-w.flip(1), w[:1])
+        return torch.maximum(w, w.flip(0))
+
+    traced, real = convert(rt.RegionTensor.leaf("w", (50, 130), torch.float32)), torch.randn(50, 130)
+    assert first_difference(traced.materialize({"w": real}), convert(real)) is None
+
+
+def test_a_sum_of_many_maxima_of_many_tensors():
+    def convert(tensors):
+        return sum(sum(tensors[n : n + 15]).abs().amax(1) for n in range(20))
+
+    reals = {str(n): torch.randn(4, 8) for n in range(35)}
+    traced = convert([rt.RegionTensor.leaf(name, (4, 8), torch.float32) for name in reals])
+    assert first_difference(traced.materialize(reals), convert([*reals.values()])) is None
 
 
 def test_a_maximum_over_a_whole_tensor_streams(weight):

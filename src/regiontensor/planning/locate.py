@@ -4,7 +4,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import cache, partial
-from math import prod
+from math import inf, prod
 from typing import NoReturn
 
 import torch
@@ -16,12 +16,13 @@ from regiontensor.algebra.split import without_limit
 from regiontensor.errors import CheckpointError, unsupported
 from regiontensor.io.file import File
 from regiontensor.planning.narrowing import LONGEST_SLICE, narrowed
-from regiontensor.regions.blocks import Block, Contents, share_reads
-from regiontensor.regions.deferred import Call, Result, in_dependency_order
+from regiontensor.regions.blocks import READ_LIMIT, Block, Contents, share_reads
+from regiontensor.regions.deferred import Call, Result, calls_of, in_dependency_order
 from regiontensor.regions.expressions import Expression, Operand, substitute
 from regiontensor.regions.layout import row_major
+from regiontensor.regions.reductions import Reduction
 from regiontensor.regions.sources import Extent, InMemory, Source, Unbound
-from regiontensor.regions.values import Value, whole
+from regiontensor.regions.values import Value, assembled, whole
 
 _MOST_REPEATED, _MOST_READS = 8, 32
 
@@ -54,6 +55,7 @@ class Locator:
         self._seen: set[Call] = set()
         self._sliced = cache(lambda source, slices: replace(source, slices=slices))
         self._narrowed: dict[Source, Contents | None] = {}
+        self._held: dict[Source, Contents] = {}
         self._uses: Counter[Source] = Counter()
         self._parts: dict[Source, Source | Contents] = {}
         self.absent: list[Absent] = []
@@ -61,40 +63,52 @@ class Locator:
         """Of the real tensors that are read."""
         self.met_calls = False
 
-    def locate(self, blocks: list[Block]) -> list[Block]:
+    def locate(self, blocks: list[Block], window: float = inf) -> list[Block]:
+        """They will be evaluated in parts of about `window` addresses."""
         for block in blocks:
             for source in block.sources:
                 if type(source.origin) is not Extent:
-                    return [piece for block in blocks for piece in self._locate(block)]
+                    return [piece for block in blocks for piece in self._locate(block, window)]
         return blocks
 
-    def _locate(self, block: Block) -> list[Block]:
-        blocks, axes = [block], list[set[int]]()
+    def _locate(self, block: Block, window: float) -> list[Block]:
+        blocks, axes, loops = [block], list[set[int]](), block.nest.loops
+        wide = {axis for axis, (length, steps) in enumerate(loops) if length * steps[0] > window}
         for read, source in reversed(list(enumerate(block.sources))):  # a read may turn into several
             if source not in self._parts:
                 self._parts[source] = self._resolve(source)
             parts = self._parts[source]
-            if isinstance(parts, Source) and type(parts.origin) is Result:
-                # Tiles cannot hold both whole rows and whole columns, so each would compute its slices again.
-                own = {axis for axis, loop in enumerate(block.nest.loops) if loop.steps[1 + read]}
-                if all(own <= other or own >= other for other in axes):
-                    if contents := self._narrow(source, parts.origin, block, read):
-                        parts, axes = contents, [*axes, own]
+            if isinstance(parts, Source) and type(parts.origin) is Result and parts.origin.call.slicing:
+                # Each window would compute again what does not vary between windows. So would each tile, if it
+                # needed both whole rows and whole columns.
+                own = {axis for axis, loop in enumerate(loops) if loop.steps[1 + read]}
+                is_once = not own or (own >= wide and all(own <= other or own >= other for other in axes))
+                parts = self._narrow(source, parts.origin, block, read, is_once) or parts
+                axes += [own] * is_once
             if parts is not source:
                 blocks = [piece for block in blocks for piece in _redirect(block, read, parts)]
-        return blocks
+        return list(map(_without_repeated_reads, blocks)) if axes else blocks
 
-    def _narrow(self, source: Source, result: Result, block: Block, read: int) -> Contents | None:
+    def _narrow(self, source: Source, result: Result, block: Block, read: int, is_once: bool) -> Contents | None:
         """`result` is `source`, located. Each block that reads it computes it again, so there is a limit."""
-        if not (self._load and result.call.slicing):
+        if self._load is None:
             return None
+        call = result.call
         if source not in self._narrowed:
-            load = partial(self._load, Value(result.call.results[result.index], whole(source)))
-            self._narrowed[source] = narrowed(result.call, result.index, self._sliced, load)
-        if prod(result.call.arguments[0].layout.shape) <= LONGEST_SLICE * source.shape[0] or source.shape[0] > 1:
+            load = partial(self._load, Value(call.results[result.index], whole(source)))
+            self._narrowed[source] = narrowed(call, result.index, self._sliced, load)
+        if (contents := self._narrowed[source]) is None:
+            return None
+        if prod(call.arguments[0].layout.shape) <= LONGEST_SLICE * source.shape[0] or source.shape[0] > 1:
             self._uses[source] += prod([length for length, steps in block.nest.loops if steps[1 + read]])
-        is_cheap = self._uses[source] <= _MOST_REPEATED * source.shape[0] and len(block.sources) <= _MOST_READS
-        return self._narrowed[source] if is_cheap else None
+        widest = max([len(part.sources) for part in contents.blocks] + [READ_LIMIT // _MOST_READS])
+        is_cheap = self._uses[source] <= _MOST_REPEATED * source.shape[0] and len(block.sources) * widest <= READ_LIMIT
+        if is_once and is_cheap:
+            return contents
+        if isinstance(call.slicing, Reduction) and source not in self._held:  # its operand still streams
+            [held] = calls_of(assembled(contents, contents.dtype).blocks)
+            self._held[source] = dataclasses.replace(held, name=call.name, line=call.line).contents(0)
+        return self._held.get(source)
 
     def _resolve(self, source: Source) -> Source | Contents:
         name, shape, dtype, origin = source.name, source.shape, source.dtype, source.origin
@@ -143,8 +157,16 @@ def _substituted(nest: Nest, outer: tuple[Source, ...], read: int, part: Block, 
     sources = (*outer[:read], *part.sources, *outer[read + 1 :])
     if part.expression is None:
         return Block(nest, sources, expression)
-    nest, distinct, reads = share_reads(nest, (), sources)
-    stop = read + len(part.sources)
+    reads, stop = tuple(range(len(sources))), read + len(part.sources)
     before, after = ([Operand(None, (each,)) for each in some] for some in (reads[:read], reads[stop:]))
     operands = (*before, Operand(part.expression, reads[read:stop]), *after)
-    return Block(nest, distinct, substitute(expression, operands, len(distinct)))
+    return Block(nest, sources, substitute(expression, operands, len(sources)))
+
+
+def _without_repeated_reads(block: Block) -> Block:
+    """This renumbers the reads, so it waits until all are located."""
+    nest, distinct, reads = share_reads(block.nest, (), block.sources)
+    if len(distinct) == len(reads):
+        return block
+    operands = tuple([Operand(None, (read,)) for read in reads])
+    return Block(nest, distinct, substitute(block.expression, operands, len(distinct)))

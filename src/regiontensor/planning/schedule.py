@@ -16,7 +16,7 @@ from regiontensor.planning.locate import Load, Locator
 from regiontensor.planning.overlaps import depths
 from regiontensor.planning.rereads import share_operands
 from regiontensor.planning.tasks import TILE
-from regiontensor.planning.windows import Staged, by_calls, shared_batches, window_batches
+from regiontensor.planning.windows import WINDOW, Staged, by_calls, shared_batches, window_batches
 from regiontensor.regions.blocks import Block, Contents
 from regiontensor.regions.deferred import Call, Result, calls_of, in_dependency_order
 from regiontensor.regions.layout import CPU, footprint, layout_of, row_major
@@ -93,7 +93,8 @@ class Schedule:
             if type(destination) is FileRange:
                 layout, end, target, _, _ = bounds_of(row_major(shape, dtype))
                 size = end // dtype.itemsize
-                contents = Contents(self._checked(name, locate(value.blocks_at(layout.strides)), target), size, dtype)
+                blocks = locate(value.blocks_at(layout.strides), min(self._largest_window, 4 * WINDOW) / dtype.itemsize)
+                contents = Contents(self._checked(name, blocks, target), size, dtype)
                 if self.locator.met_calls:
                     for needs, part in by_calls(destination, contents):
                         staged.setdefault(orders.setdefault(frozenset(needs), needs), []).append(part)

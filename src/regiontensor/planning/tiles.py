@@ -95,7 +95,8 @@ def cut(nest: Nest, inputs: tuple[Input, ...], itemsize: int, budget: int, most:
     column = max(sliced, key=sliced.__getitem__) if sliced else 1 + sizes.index(max(sizes)) if any(sizes) else 0
     axes = sorted(range(len(nest.loops)), key=lambda axis: -abs(nest.loops[axis].steps[column]))
     # But where that loop is the destination's innermost, a tile keeps enough of it to fill whole cache lines.
-    fewest = _TRANSPOSED_RUN if axes[0] == len(axes) - 1 > 0 else 1
+    # A cut along another loop would not make slices fewer, and each tile would read them again.
+    fewest = _TRANSPOSED_RUN if axes[0] == len(axes) - 1 > 0 and not sliced else 1
     axis = axes[0] if nest.loops[axes[0]].length > fewest else axes[1]
     length, steps = nest.loops[axis]
     each = max(length * budget // cost, fewest if axis == axes[0] else 1)
