@@ -174,6 +174,53 @@ def test_a_computed_tensor_does_not_have_others_read(add, has_file, opened, plan
     assert plans and add(update, w).sources() == {"w"} and not bytes_read(plans)
 
 
+@pytest.mark.parametrize(
+    "apply",
+    [
+        lambda w, scale: w / scale.expand_as(w),
+        lambda w, scale: w / scale.repeat(w.shape),
+        lambda w, scale: w / scale.view(1, 1).repeat_interleave(512, 0).repeat_interleave(512, 1),
+    ],
+)
+def test_a_computed_scale_leaves_its_weight_unread(apply, opened):
+    def convert(w):
+        scale = w.abs().max().div_(448)
+        assert scale.item() > 0
+        return apply(w, scale)
+
+    assert plan_of(check(convert, opened, real(512, 512))[:64]).bytes_read == 64 * 512 * 4
+
+
+def test_a_product_of_exported_factors_is_still_deferred(opened):
+    def convert(w, a, b):
+        assert a.numpy().any() and b.numpy().any()
+        return w + b @ a
+
+    result = check(convert, opened, real(64, 64), real(4, 64), real(64, 4))
+    assert [each.operation for each in plan_of(result).deferred] == ["mm"]
+
+
+def test_running_statistics_are_refused_beside_a_computed_input(opened):
+    w, mean, variance = opened(a=real(16, 64), b=real(64), c=real(64).abs()).values()
+    with pytest.raises(rt.UnsupportedRegionOp, match="running statistics"):
+        torch.nn.functional.batch_norm(error_feedback(w), mean, variance, training=True)
+
+
+def test_what_is_read_into_a_computed_tensor_counts_as_used(opened):
+    w, bias = opened(a=real(16, 64), b=real(64)).values()
+    with (ledger := Ledger()).open():
+        result = error_feedback(w) + bias
+    assert ledger.dropped | result.sources() == {"a", "b"}
+
+
+def test_a_padded_shuffle_can_be_inverted(opened):
+    a, b = opened(a=real(1024, 64), b=real(1024, 64, seed=1)).values()
+    padded = a.new_zeros(2056, 64)
+    padded[:2048] = torch.cat([a, b])[torch.randperm(2048)]
+    converted = {"w": padded.double()}
+    assert torch.equal(rt.invert(converted)(rt.load(converted))["a"].materialize(), real(1024, 64))
+
+
 def unpacked(w):
     return torch.stack([(w.view(torch.int32) >> shift) & 15 for shift in range(0, 32, 4)], -1).flatten(-2)
 

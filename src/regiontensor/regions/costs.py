@@ -42,7 +42,7 @@ def waste(contents: Contents, writes: int) -> Waste:
         if len(reads) > 1:
             steps, widest = steps + len(reads) - len(set(reads)), max(widest, len(reads))
             visits += count(nest) * sum(map(all, zip(*[loop.steps[1:] for loop in nest.loops])))
-    if writes:  # each cuts blocks, and copies the list of all
+    if writes > _PIECES:  # a loop of them: each cuts blocks, and copies the list of all
         steps += len(blocks) * (2048 + writes) // 1024
     sources = {source for block in blocks for source in block.sources}
     replayed = [source for source in sources if 0 < source.depth <= 2 * depth]

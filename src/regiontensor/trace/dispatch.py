@@ -65,7 +65,7 @@ _LINEAR_ALGEBRA = (
 
 def dispatch(operator: OpOverload, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     rule = rule_for(operator)
-    if not _needs_no_values(operator) and _is_in_memory(operator, arguments, keywords):
+    if not _keeps_its_rule(operator) and _is_in_memory(operator, arguments, keywords):
         rule = run_in_memory
     elif rule not in (view, _decompose, copy, set_to) and _meets_real_memory(operator, arguments, keywords):
         rule = run_eagerly
@@ -80,10 +80,14 @@ RegionTensor._dispatch = dispatch
 
 
 @cache
-def _needs_no_values(operator: OpOverload) -> bool:
+def _keeps_its_rule(operator: OpOverload) -> bool:
+    """Even on storages in memory."""
     name = operator_path(operator)[1]
     is_about_layout = torch.Tag.inplace_view in operator.tags or name.startswith(("new_", "is_", "_has_", "resize"))
-    return rule_for(operator) in (view, _decompose) or is_about_layout or name.endswith("_like")
+    # `repeat` would hold many times its operand, and `_batch_norm` has to see its own.
+    return (
+        rule_for(operator) in (view, _decompose, _batch_norm) or is_about_layout or name.endswith(("_like", "repeat"))
+    )
 
 
 def _is_in_memory(operator: object, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:

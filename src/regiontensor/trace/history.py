@@ -8,9 +8,10 @@ from regiontensor.algebra.nest import count
 from regiontensor.regions.blocks import Block, Contents
 from regiontensor.regions.costs import STEP, held_bytes, stored_bytes, waste
 from regiontensor.regions.deferred import Call, Result, all_blocks, calls_of, in_dependency_order
+from regiontensor.regions.layout import without_repeats
 from regiontensor.regions.sources import Source, Unbound, Unreadable
 from regiontensor.regions.values import ASSEMBLY, Value, assembled
-from regiontensor.trace.looks import realized
+from regiontensor.trace.looks import note_dropped, realized
 from regiontensor.trace.storage import Storage
 from regiontensor.trace.tensor import RegionTensor, current
 
@@ -35,8 +36,12 @@ def runs_in_memory(operands: list[torch.Tensor], written: list[torch.Tensor]) ->
     in_memory = [tensor for tensor in symbolic if tensor._storage.is_real]
     if not in_memory or not all(storage.is_real for storage in targets):
         return False
+    # Neither an alias nor an expansion shows that values are cheaper than history, and the result may be far larger.
+    if not targets and all(each._storage.is_aliased or _size(each) < each.numel() for each in in_memory):
+        return False
     lazy = [current(tensor) for tensor in symbolic if not tensor._storage.is_real]
     if not lazy or any(storage.is_aliased for storage in targets) or _are_worth_reading(lazy, in_memory):
+        note_dropped([block for value in lazy for block in value.blocks])
         return True
     for storage in targets:
         storage.freeze()
@@ -45,12 +50,17 @@ def runs_in_memory(operands: list[torch.Tensor], written: list[torch.Tensor]) ->
 
 def _are_worth_reading(lazy: list[Value], in_memory: list[RegionTensor]) -> bool:
     """Whether they are no larger than the operands in memory, and need little of tensors that are still unread."""
-    if sum([prod(value.shape) for value in lazy]) > sum([tensor.numel() for tensor in in_memory]):
+    if sum([prod(value.shape) for value in lazy]) > sum(map(_size, in_memory)):
         return False
     parts = [(value.blocks, prod(value.shape)) for value in lazy]
     history = all_blocks([block for blocks, _ in parts for block in blocks])
     unread = stored_bytes([block for block in history if not all(map(_is_read, block.sources))])
     return _PRICE * unread <= max([each._storage.contents.nbytes for each in in_memory]) and _can_read(parts)
+
+
+def _size(tensor: RegionTensor) -> int:
+    """Its elements, but for repeats."""
+    return prod(without_repeats(tensor._layout).shape)
 
 
 def _is_read(source: Source) -> bool:
