@@ -377,6 +377,16 @@ def test_many_items_of_one_result_compute_it_a_few_times(reduce, opened, plans):
     assert bytes_read(plans) <= 3 * 400 * 512 * 4
 
 
+def test_a_loop_of_looks_stops_planning_and_sees_writes(opened, plans):
+    scale, expected = (w.abs().amax(1) / 448 for w in (opened(w=real(400, 512))["w"], real(400, 512)))
+    before = checksums({"scale": value_of(scale)})
+    assert [scale[index].item() for index in range(400)] == expected.tolist() and len(plans) < 50
+    assert scale.sources() == {"w"} and checksums({"scale": value_of(scale)}) == before
+    scale[1::2] *= 2
+    expected[1::2] *= 2
+    assert scale.tolist() == expected.tolist()
+
+
 def test_a_look_at_a_shard_of_scales_reads_only_that(opened, plans):
     w = opened(w=real(4096, 1024))["w"]
     assert w.abs().amax(1)[:512].tolist() == real(4096, 1024).abs().amax(1)[:512].tolist()

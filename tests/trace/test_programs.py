@@ -44,6 +44,7 @@ def histories(request, monkeypatch):
             return Waste(overhead=(choice == 0) << 40, passes=(choice == 1) << 40)
 
         monkeypatch.setattr(history, "waste", waste)
+        monkeypatch.setattr(history, "PLAN", 1 << 40)
         monkeypatch.setattr(draws, "STEP", 0)
         monkeypatch.setattr(looks, "_LOOKS", 1)
         monkeypatch.setattr(indexing, "_FEW_WRITES", 1)

@@ -14,6 +14,9 @@ from regiontensor.regions.sources import InMemory, Source
 STEP = 64 << 10
 """The time to plan and to start one operation of one block."""
 
+PLAN = 16 * STEP
+"""The time to make and to run a small plan."""
+
 READ = 4 << 10
 """The time to start a read."""
 

@@ -6,9 +6,10 @@ import torch
 
 from regiontensor.algebra.nest import count
 from regiontensor.regions.blocks import Block, Contents
-from regiontensor.regions.costs import STEP, held_bytes, stored_bytes, waste
+from regiontensor.regions.costs import PLAN, STEP, held_bytes, stored_bytes, waste
 from regiontensor.regions.deferred import Call, Result, all_blocks, calls_of, in_dependency_order
-from regiontensor.regions.layout import without_repeats
+from regiontensor.regions.layout import row_major, without_repeats
+from regiontensor.regions.ledger import note_kept
 from regiontensor.regions.sources import Source, Unbound, Unreadable
 from regiontensor.regions.values import ASSEMBLY, Value, assembled
 from regiontensor.trace.looks import note_dropped, realized
@@ -91,18 +92,29 @@ def _before_use(storage: Storage, is_written: bool, incoming: int) -> None:
 
 
 def before_look(tensor: RegionTensor, is_written: bool = False) -> None:
-    """If all of a storage that changes is about to be read, keep it, unless that takes more memory."""
+    """If all of a storage that changes is about to be read, keep it, unless that takes more memory.
+
+    Any other is copied once planning the looks at it has taken longer than that would.
+    """
     storage = tensor._storage
-    if storage.memory is None and (is_written or storage.writes >= 0) and storage.is_all(tensor._layout):
-        contents = storage.contents
-        if is_written or contents.size == 1 or held_bytes(contents.blocks) >= contents.nbytes:
-            _compute(storage)
+    if storage.memory is not None:
+        return
+    contents, storage.looks = storage.contents, storage.looks + 1
+    if (is_written or storage.writes >= 0) and storage.is_all(tensor._layout):
+        if (is_written or contents.size == 1 or held_bytes(contents.blocks) >= contents.nbytes) and _compute(storage):
+            return
+    spare = storage.looks * PLAN - _NEGLIGIBLE - _PRICE * contents.nbytes
+    if storage.copy is None and spare > 0 and spare > stored_bytes(all_blocks(contents.blocks)):
+        storage.looks = 0
+        if contents.size and _can_read([(contents.blocks, contents.size)]):
+            [flat] = realized([Value(row_major((contents.size,), contents.dtype), contents)])
+            storage.copy = note_kept(flat).untyped_storage()
 
 
 def values_of(tensor: RegionTensor) -> torch.Tensor:
     """A real tensor, which the caller must not change."""
     before_look(tensor)
-    real = tensor._storage.view(tensor._layout)
+    real = tensor._storage.seen(tensor._layout)
     return realized([current(tensor)])[0] if real is None else real
 
 

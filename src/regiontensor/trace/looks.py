@@ -7,7 +7,7 @@ import torch
 from regiontensor.planning.destinations import Fresh
 from regiontensor.planning.schedule import Output
 from regiontensor.regions.blocks import Block, Contents
-from regiontensor.regions.costs import READ, STEP, charge, held_bytes
+from regiontensor.regions.costs import PLAN, READ, charge, held_bytes
 from regiontensor.regions.deferred import Argument, Call, calls_of, source_names
 from regiontensor.regions.layout import CPU, reach, row_major, with_layout
 from regiontensor.regions.ledger import LEDGER, note_kept
@@ -19,8 +19,6 @@ _SMALL = 32
 
 _LOOKS = 3
 """Any other is kept at this look. Two checks of each tensor of a model should not hold all of it."""
-
-_PLAN = 16 * STEP
 
 _realizations = 0
 
@@ -91,7 +89,7 @@ def _holds_more(call: Call) -> bool:
 
 
 def _cost(plan: Plan) -> int:
-    return _PLAN + plan.bytes_read + READ * plan.read_count + sum([each.nbytes for each in plan.deferred])
+    return PLAN + plan.bytes_read + READ * plan.read_count + sum([each.nbytes for each in plan.deferred])
 
 
 def _plan_of(calls: Sequence[Call]) -> Plan:

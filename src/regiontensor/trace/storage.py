@@ -44,6 +44,12 @@ class Storage(msgspec.Struct, eq=False, gc=False):
     unchecked: int = 0
     """How many more uses need not ask what its history costs. Asking takes time for each block."""
 
+    looks: int = 0
+    """How many times tracing has read from it since it was last written."""
+
+    copy: torch.UntypedStorage | None = None
+    """The values, if looks have become dearer than holding them. The history stays."""
+
     @staticmethod
     def of(real: torch.Tensor, is_aliased: bool = True) -> "Storage":
         """The storage that shares all its elements with the memory of `real`."""
@@ -71,8 +77,13 @@ class Storage(msgspec.Struct, eq=False, gc=False):
             with_layout(_flat(self.memory, layout.dtype), layout) if self.memory is not None and self.is_real else None
         )
 
+    def seen(self, layout: Layout) -> torch.Tensor | None:
+        """Like `view`, but it may be of the `copy`, so nobody may write to it."""
+        return self.view(layout) if self.copy is None else with_layout(_flat(self.copy, layout.dtype), layout)
+
     def write(self, layout: Layout, contents: Contents) -> None:
         """Take `contents`, which differ from the present ones only within the view `layout`."""
+        self.looks, self.copy = 0, None
         if self._is_shared(layout):
             self._move(covering(layout), contents)
         else:
@@ -80,7 +91,7 @@ class Storage(msgspec.Struct, eq=False, gc=False):
 
     def grow(self, size: int) -> None:
         """Add unwritten elements, to make `size`."""
-        contents = self.contents
+        contents, self.copy = self.contents, None
         if self.memory is not None and self.is_real:
             if self.memory.nbytes() < size * contents.dtype.itemsize:
                 self.memory.resize_(size * contents.dtype.itemsize)
@@ -118,7 +129,7 @@ class Storage(msgspec.Struct, eq=False, gc=False):
             self.memory, self.is_real = None, False
 
     def _move(self, part: Layout, contents: Contents) -> torch.Tensor:
-        memory, size = self.memory, contents.nbytes
+        memory, size, self.copy = self.memory, contents.nbytes, None
         if memory is None:
             memory = _allocated(size, prod(part.shape) * part.dtype.itemsize)
         elif memory.nbytes() < size:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 
+from regiontensor.algebra.nest import from_fields
 from regiontensor.compat import (
     AUTOCAST_KEYS,
     PARAMETER_MARK,
@@ -109,7 +110,7 @@ class RegionTensor(torch.Tensor, metaclass=EagerType):
             >>> torch.cat([q, k])[2:].sources()
             {'k'}
         """
-        return source_names(current(self).blocks)
+        return source_names(uncopied(self).blocks)
 
     def materialize(self, sources: Mapping[str, torch.Tensor] | None = None) -> torch.Tensor:
         """The values, as a new contiguous tensor. `sources` gives the real tensor of each leaf, by name.
@@ -123,12 +124,12 @@ class RegionTensor(torch.Tensor, metaclass=EagerType):
         for name in self.sources() & sources.keys() if sources else ():
             tensor = sources[name]
             leaves[name] = in_memory(name, tensor.materialize() if isinstance(tensor, RegionTensor) else tensor)
-        return Plan([("the tensor", current(self), Fresh())], leaves=leaves).execute()["the tensor"]
+        return Plan([("the tensor", uncopied(self), Fresh())], leaves=leaves).execute()["the tensor"]
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         names = sorted(self.sources())
         listed = ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
-        summary = counted(len(current(self).blocks), "block") + (f" from {listed}" if names else "")
+        summary = counted(len(uncopied(self).blocks), "block") + (f" from {listed}" if names else "")
         return f"RegionTensor({list(self._layout.shape)}, {self._layout.dtype}, {summary})"
 
     def __copy__(self) -> "RegionTensor":
@@ -285,6 +286,11 @@ def new(value: Value) -> RegionTensor:
 
 def current(tensor: RegionTensor) -> Value:
     return tensor._storage.value(tensor._layout)
+
+
+def uncopied(tensor: RegionTensor) -> Value:
+    """Like `current`, but elements in memory are read where they are, so a later write changes it."""
+    return from_fields(Value, (tensor._layout, tensor._storage.contents))
 
 
 def rebind(tensor: RegionTensor, layout: Layout, storage: Storage) -> RegionTensor:

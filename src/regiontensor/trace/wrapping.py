@@ -5,12 +5,11 @@ from math import prod
 
 import torch
 
-from regiontensor.algebra.nest import from_fields
 from regiontensor.errors import CheckpointError
 from regiontensor.regions.layout import CPU, Layout, reach, with_layout
 from regiontensor.regions.operations import constant
 from regiontensor.regions.values import REAL, Value, filled, of_real
-from regiontensor.trace.tensor import RegionTensor, current
+from regiontensor.trace.tensor import RegionTensor, current, uncopied
 
 
 def value_of(tensor: object, name: str = REAL) -> Value:
@@ -18,7 +17,7 @@ def value_of(tensor: object, name: str = REAL) -> Value:
     if isinstance(tensor, RegionTensor):
         if tensor._storage.is_real:
             tensor._storage.freeze()
-        return from_fields(Value, (tensor._layout, tensor._storage.contents))
+        return uncopied(tensor)
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name!r} is a {type(tensor).__name__}, not a tensor.")
     if tensor.is_meta:

@@ -68,7 +68,12 @@ class _Invocation:
         for index, tensor in enumerate(self.tensors):
             if isinstance(tensor, RegionTensor) and id(tensor) in self._read:
                 before_look(tensor, index in self.written)
-        reals = [each._storage.view(each._layout) if isinstance(each, RegionTensor) else each for each in self.tensors]
+        reals = [
+            (Storage.view if index in self.written else Storage.seen)(each._storage, each._layout)
+            if isinstance(each, RegionTensor)
+            else each
+            for index, each in enumerate(self.tensors)
+        ]
         values = [self.value(tensor) for tensor, real in zip(self.tensors, reals) if real is None]
         loaded = iter(realized(values) if values else ())
         return [next(loaded) if real is None else real for real in reals]
