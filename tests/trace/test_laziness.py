@@ -164,6 +164,17 @@ def test_a_plan_notices_a_later_write_as_it_would_without_computing(opened):
     assert torch.equal(w.materialize(), -error_feedback(real(16, 64)))
 
 
+@pytest.mark.parametrize("change", [torch.Tensor.neg_, torch.Tensor.numpy])
+def test_a_plan_outlasts_the_history_but_not_a_change(change, opened):
+    w = opened(w=real(16, 64))["w"].add_(real(16, 64, seed=1))
+    plan = plan_of(w)
+    assert w.tolist() and not w.sources()
+    assert torch.equal(plan.execute()["out"], real(16, 64) + real(16, 64, seed=1))
+    change(w)
+    with pytest.raises(rt.CheckpointError, match="after the plan was made"):
+        plan.execute()
+
+
 @pytest.mark.parametrize("add", [torch.add, torch.Tensor.add_])
 @pytest.mark.parametrize("has_file", [True, False])
 def test_a_computed_tensor_does_not_have_others_read(add, has_file, opened, plans):

@@ -49,7 +49,7 @@ class Bindings:
                     self._refuse(next(name for name, new, was in zip(names, column, old) if new != was))
 
     def _read(self) -> Iterator[tuple[Mapping[str, Any], list[Any]]]:
-        for attribute in "_storage.held", "_layout":
+        for attribute in "_storage", "_storage.version", "_layout":
             yield self._symbolic, list(map(attrgetter(attribute), self._symbolic.values()))
         real = list(map(local_tensor, self._real.values()) if self._has_shards else self._real.values())
         yield self._real, (storages := list(map(Tensor.untyped_storage, real)))

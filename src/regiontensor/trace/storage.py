@@ -44,6 +44,9 @@ class Storage(msgspec.Struct, eq=False, gc=False):
     unchecked: int = 0
     """How many more uses need not ask what its history costs. Asking takes time for each block."""
 
+    version: int = 0
+    """It rises when a plan that was made earlier may no longer give the values. Dropping a history leaves it."""
+
     looks: int = 0
     """How many times tracing has read from it since it was last written."""
 
@@ -83,11 +86,15 @@ class Storage(msgspec.Struct, eq=False, gc=False):
 
     def write(self, layout: Layout, contents: Contents) -> None:
         """Take `contents`, which differ from the present ones only within the view `layout`."""
-        self.looks, self.copy = 0, None
+        self.note_change()
         if self._is_shared(layout):
             self._move(covering(layout), contents)
         else:
             self.held, self.writes = contents, 0 if self.is_all(layout) else max(self.writes, 0) + 1
+
+    def note_change(self) -> None:
+        self.looks, self.copy = 0, None
+        self.version += not (self.is_aliased and self.is_real)  # a plan reads such memory as it is then
 
     def grow(self, size: int) -> None:
         """Add unwritten elements, to make `size`."""
@@ -112,6 +119,7 @@ class Storage(msgspec.Struct, eq=False, gc=False):
 
     def share(self, layout: Layout) -> torch.Tensor:
         """The view as a real tensor. From now on, its elements live there."""
+        self.note_change()
         self.is_aliased = True
         if (real := self.view(layout)) is not None:
             return real

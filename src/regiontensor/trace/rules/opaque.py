@@ -115,6 +115,7 @@ def run_eagerly(operator: Callable[..., Any], *arguments: Any, **keywords: Any) 
     for index in invocation.written:
         tensor, real = tensors[index], reals[index]
         if isinstance(tensor, RegionTensor):
+            tensor._storage.note_change()
             if not tensor._storage.is_real:
                 invocation.store(tensor, captured(real))
             elif real.shape != tensor.shape:  # `out=` has resized it
