@@ -257,6 +257,15 @@ def test_a_maximum_over_a_whole_tensor_streams(weight):
     assert plan.bytes_read == 2 * weight[0].nbytes and [each.nbytes < 1000 for each in plan.deferred] == [True]
 
 
+@pytest.mark.parametrize("rearrange", [torch.t, lambda w: w.T.contiguous(), lambda w: torch.cat([w, w.flip(0)], 1)])
+def test_a_maximum_streams_in_the_order_of_the_file(weight, rearrange):
+    large = rearrange(rt.RegionTensor.leaf("w", (14336, 8192), torch.bfloat16))
+    plan = rt.RemapLoadPlanner({"w": large.abs().max()}).plan()
+    assert plan.read_count < 1000 and [each.nbytes < 10_000 for each in plan.deferred] == [True]
+    expected, traced = ((rearrange(w) > 1).sum() for w in weight)
+    assert traced.item() == expected
+
+
 @pytest.mark.parametrize("reduce", [lambda w: w.sum(1), lambda w: w.amax(0), lambda w: w.abs().argmax(0)])
 def test_what_depends_on_the_order_stays_whole(weight, reduce):
     [deferred] = rt.RemapLoadPlanner({"w": reduce(weight[1])}).plan().deferred

@@ -69,6 +69,9 @@ def _reduced(call: Call, reduction: Reduction, index: int, sliced: Sliced, whole
     outer = list(result.strides)
     for each in dimensions if len(outer) < len(layout.shape) else ():
         outer.insert(each, 0)
+    if size == 1 and length > LONGEST_SLICE:  # any order will do, so it is that of the sources
+        elements = _written(value, row_major(layout.shape, layout.dtype).strides)
+        value, dimensions, outer = _value(_packed(elements, layout.dtype)), (0,), [0]
     reduce = partial(_reduction, call.name, reducer, not in_any_order, is_magnitude, result.dtype)
     pieces = _slices(value, dimensions, outer, sliced)
     parts = [part for block, lengths in pieces for part in then([block], reduce(lengths))]
@@ -218,19 +221,24 @@ def _combined(parts: list[Block], reducer: Reducer, size: int, dtype: torch.dtyp
     return contents
 
 
-def _in_two_steps(call: Call, parts: list[Block], reducer: Reducer, result: Layout, whole: Whole | None) -> Contents:
-    """For a whole tensor: a call that reduces the results of its parts, which are all that is held."""
+def _packed(parts: list[Block], dtype: torch.dtype) -> Argument:
+    """All their elements in one row, each block's in the order that they are stored in."""
     blocks, size = [], 0
-    for nest, sources, expression in parts:
-        shape = tuple([loop.length for loop in nest.loops])
-        reads = [(start, [loop.steps[column] for loop in nest.loops]) for column, start in enumerate(nest.starts)]
-        placed = strided(shape, (size, row_major(shape, result.dtype).strides), *reads[1:])
+    for (starts, loops), sources, expression in parts:
+        loops = tuple(sorted(loops, key=lambda loop: -max(map(abs, loop.steps[1:]), default=0)))
+        shape = tuple([loop.length for loop in loops])
+        reads = [(start, [loop.steps[column] for loop in loops]) for column, start in enumerate(starts)]
+        placed = strided(shape, (size, row_major(shape, dtype).strides), *reads[1:])
         blocks.append(Block(coalesce(placed), sources, expression))
         size += prod(shape)
-    layout = row_major((size,), result.dtype)
+    return Argument(layout := row_major((size,), dtype), layout, blocks)
+
+
+def _in_two_steps(call: Call, parts: list[Block], reducer: Reducer, result: Layout, whole: Whole | None) -> Contents:
+    """For a whole tensor: a call that reduces the results of its parts, which are all that is held."""
     function = partial(_last_step, reducer, result.shape, whole)
     layouts = [row_major(result.shape, result.dtype)]
-    return Call(call.name, function, [Argument(layout, layout, blocks)], layouts, call.line).contents(0)
+    return Call(call.name, function, [_packed(parts, result.dtype)], layouts, call.line).contents(0)
 
 
 def _last_step(reducer: Reducer, shape: Shape, whole: Whole | None, parts: torch.Tensor) -> list[torch.Tensor]:
