@@ -82,6 +82,13 @@ def test_transformers_expects_the_scales_that_we_write(kind, settings, monkeypat
     assert not any(report.values()) and any("_scale" in name for name in model.state_dict())
 
 
+def test_packing_is_refused_where_transformers_joins_other_weights(capsys):
+    sizes = TEXT | {"num_hidden_layers": 2, "pad_token_id": 0, "layer_types": ["linear_attention", "full_attention"]}
+    config = transformers.AutoConfig.for_model("olmo_hybrid", **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("in")
+    assert status("quantize_mxfp4") == 2 and "conv1d.weight would stay" in capsys.readouterr().err
+
+
 def test_experts_are_kept_by_whole_layers(capsys, monkeypatch):
     model_of("mixtral", num_hidden_layers=2)
     for name, keep in ("quantize_fp8", r"experts\.0"), ("quantize_fp8", "w2"), ("quantize_mxfp4", r"layers\.0"):

@@ -55,9 +55,9 @@ class Layers:
         """Whether loading stacks some of them."""
         self.taken = _modules([*self.names, *self.loaded])
         others = matrices.keys() - self.names
-        for name in sorted(others):
-            loaded, rule = matrices[name]
-            # transformers applies such a rule to the scales too, and only of FP8 experts may a layer have none.
+        for name in sorted(tensors.keys() - self.names if is_packed else others):
+            loaded, rule = architecture.rename(name)
+            # transformers applies such a rule to the scales too, and in FP8 lets a whole layer of experts have none.
             is_layer = not is_packed and _is_expert(loaded) and _modules([loaded]).isdisjoint(self.taken)
             if rule and rule.endswith(".weight") and not is_layer:
                 raise CheckpointError(
