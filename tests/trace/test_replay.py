@@ -68,6 +68,16 @@ def test_a_repeated_call_reaches_no_rule(monkeypatch):
     assert dequantised("second").sources() == {"second", "second.scale"}
 
 
+def test_a_repeated_quantiser_reaches_no_rule_after_its_reduction(monkeypatch):
+    for name in "first", "second":
+        weight = torch.nn.functional.pad(rt.RegionTensor.leaf(name, (4, 6), torch.bfloat16), (0, 2))
+        largest = weight.abs().amax(1, keepdim=True)
+        if name == "second":
+            monkeypatch.setattr(rt.RegionTensor, "_dispatch", None)
+        codes = (weight / largest + largest).char()
+    assert codes.sources() == {"second"}
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_one_source_twice_is_not_taken_for_two(order):
     def convert(tensors):

@@ -69,11 +69,14 @@ class Call:
         """The calls whose results are among its operands."""
         return calls_of(self.blocks)
 
-    def contents(self, index: int) -> Contents:
+    def source(self, index: int) -> Source:
         """The storage of one result."""
-        size, dtype = prod(self.results[index].shape), self.results[index].dtype
-        source = Source(f"<{self.name}>", (size,), dtype, Result(self, index))
-        return Contents([Block(run(size, 2), (source,))] if size else [], size, dtype)
+        result = self.results[index]
+        return Source(f"<{self.name}>", (prod(result.shape),), result.dtype, Result(self, index))
+
+    def contents(self, index: int) -> Contents:
+        [size] = (source := self.source(index)).shape
+        return Contents([Block(run(size, 2), (source,))] if size else [], size, source.dtype)
 
 
 class Result(Origin, frozen=True):

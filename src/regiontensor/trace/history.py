@@ -70,7 +70,7 @@ def _is_read(source: Source) -> bool:
 
 def _before_use(storage: Storage, is_written: bool, incoming: int) -> None:
     """The operation that is about to use `storage` would copy `incoming` bytes of real operands into a history."""
-    if storage.memory is not None or type(storage.held) is Source:
+    if storage.memory is not None or (type(held := storage.held) is Source and held.origin.named):
         return
     if storage.unchecked:
         storage.unchecked -= 1

@@ -37,7 +37,7 @@ def _functions(names: tuple[str, ...]) -> frozenset[Any]:
     return frozenset(filter(callable, found))
 
 
-_UNARY = _functions(_MOVES)
+_UNARY = _functions(_MOVES) | {torch.nn.functional.pad}
 
 
 @function_rule(*_UNARY, *_functions(_ELEMENTWISE))
@@ -69,7 +69,10 @@ def _replay(function: Any, *arguments: Any, **keywords: Any) -> Any:
             return NotImplemented
         described.append((name, option))
     # Reads of one source may merge, which those of two must not.
-    if len(sources) > 1 and not len(set(sources)) == len(sources) <= _MOST_SOURCES:
+    if len(sources) > 1 and len(distinct := tuple(dict.fromkeys(sources))) < len(sources):
+        described.append(tuple(map(distinct.index, sources)))
+        sources = distinct
+    if len(sources) > _MOST_SOURCES:
         return NotImplemented
     call = tuple(described)
     try:

@@ -26,7 +26,7 @@ from regiontensor.trace.history import before_look
 from regiontensor.trace.looks import realized
 from regiontensor.trace.rules.views import fit_output
 from regiontensor.trace.rules.writes import assign, check_overlap
-from regiontensor.trace.tensor import Interception, RegionTensor, Storage, new, wrap
+from regiontensor.trace.tensor import Interception, RegionTensor, Storage, wrap
 from regiontensor.trace.wrapping import captured, meta_tensor, sample
 
 DRAWS = ("normal_", "uniform_", "random_", "bernoulli_", "exponential_", "geometric_", "cauchy_", "log_normal_")
@@ -203,10 +203,10 @@ def defer(operator: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any
     charge(call.blocks)
     if isinstance(operator, OpOverload) and layouts:
         call.slicing = slicing_of(operator, dict(zip(parameters(operator), arguments), **keywords), layouts[0].dtype)
-    values = [Value(layout, call.contents(index)) for index, layout in enumerate(layouts)]
-    for index, value in zip(written, values):
-        invocation.store(tensors[index], value)
-    symbolic = [tensors[index] for index in written] + [new(value) for value in values[len(written) :]]
+    for index, slot in enumerate(written):
+        invocation.store(tensors[slot], Value(layouts[index], call.contents(index)))
+    symbolic = [tensors[slot] for slot in written]
+    symbolic += [wrap(layouts[index], Storage(call.source(index))) for index in range(len(written), len(layouts))]
     replacements = {id(meta): tensor for meta, tensor in zip(produced, symbolic)}
     return _like(result, map_arguments(lambda meta: replacements[id(meta)], torch.Tensor, result))
 
