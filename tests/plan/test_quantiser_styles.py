@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 import regiontensor as rt
-from regiontensor.testing import first_difference
+from regiontensor.testing import assert_matches_eager, first_difference
 
 FP8 = torch.float8_e4m3fn
 GRID = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -99,3 +99,23 @@ def test_a_style(quantise, tmp_path):
     plan = rt.RemapLoadPlanner({str(n): part for n, part in enumerate(traced)}).plan()
     assert not any(map(first_difference, plan.execute().values(), expected))
     assert plan.bytes_read <= 1.05 * real.nbytes / 8
+
+
+@pytest.mark.parametrize("quantise", [asymmetric_around_zero, symmetric_packed_by_a_sum, mxfp4_by_distance])
+def test_a_shard_of_columns(quantise, tmp_path):
+    real = torch.randn(300, 8192, generator=torch.Generator().manual_seed(0)).bfloat16()
+    save_file({"w": real}, tmp_path / "model.safetensors")
+    both = real, rt.open_checkpoint(tmp_path)["w"]
+    expected, traced = ([part.view(300, -1).chunk(8, 1)[7] for part in quantise(w)] for w in both)
+    plan = rt.RemapLoadPlanner({str(n): part for n, part in enumerate(traced)}).plan()
+    assert not any(map(first_difference, plan.execute().values(), expected))
+    assert plan.bytes_read <= 1.05 * real.nbytes / 8
+
+
+@pytest.mark.parametrize("shift", [1, 7, 99, 100, 150])
+def test_overlapping_columns_of_one_tensor(shift):
+    def convert(tensors):
+        w = tensors["w"]
+        return {"sum": w[:, 5:105] - w[:, 5 + shift : 105 + shift].flip(1) * w[:, 90:290:2] + w[:, 50:51]}
+
+    assert_matches_eager(convert, {"w": torch.randn(200, 1000, generator=torch.Generator().manual_seed(0))})

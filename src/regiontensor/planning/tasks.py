@@ -13,7 +13,7 @@ from regiontensor.algebra.nest import Nest, count
 from regiontensor.io.file import File, Positions
 from regiontensor.planning.destinations import Memory
 from regiontensor.planning.programs import HOARDED, Program, program
-from regiontensor.planning.tiles import Input, Tiling, cut, rows_of, tiling_of, transposes
+from regiontensor.planning.tiles import Input, Tiling, cut, rows_of, tiling_of, transposes, with_shared_runs
 from regiontensor.regions.blocks import Block
 from regiontensor.regions.layout import CPU
 from regiontensor.regions.rows import Rows
@@ -203,6 +203,9 @@ class _Tiler:
             code = program(expression, dtypes, dtype, bisect(_WORTH_A_TABLE, count(nest)), tuple(moving))
         self._program = code
         self._extents = [each.origin if isinstance(each.origin, Extent) else None for each in self._sources]
+        # For each read, the first read of the same stored tensor.
+        stored = list(zip(self._extents, dtypes))
+        self._firsts = tuple([stored.index(each) if each[0] else read for read, each in enumerate(stored)])
         inputs = tuple(
             [
                 Input(each.dtype.itemsize, at.file.gap if at else None, each.slices)
@@ -229,6 +232,9 @@ class _Tiler:
         steps = steps or (0,) * len(nest.starts)
         for starts, loops in (piece for series in cut(nest, *self.limits) for piece in series.nests()):
             tiling = tiling_of(loops, self.limits[0])
+            if len(set(self._firsts)) < len(self._firsts) and any(access.repeats for access in tiling.accesses):
+                leads = tuple([starts[1 + read] - starts[1 + first] for read, first in enumerate(self._firsts)])
+                tiling = with_shared_runs(tiling, self._firsts, leads)
             tile = Tile(self._sink, starts[0], tiling, self._program, [], steps, self._working * tiling.largest)
             fetches = []
             for read, (source, extent, access) in enumerate(zip(self._sources, self._extents, tiling.accesses)):

@@ -33,6 +33,8 @@ class Access(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     flips: tuple[int, ...]
+    skipped: int = 0
+    """How many of the fetched elements lie before the view."""
 
 
 class Tiling(NamedTuple):
@@ -122,6 +124,22 @@ def tiling_of(loops: tuple[Loop, ...], inputs: tuple[Input, ...]) -> Tiling:
     largest = max([size, *[prod(access.shape) for access in accesses]])
     dense = 1 + sum([(length - 1) * stride for length, stride in zip(shape, strides)]) == size
     return Tiling(shape, strides, size, accesses, in_place and dense, any(access.flips for access in accesses), largest)
+
+
+@lru_cache(CACHE_SIZE)
+def with_shared_runs(tiling: Tiling, sources: tuple[int, ...], starts: tuple[int, ...]) -> Tiling:
+    """Reads that gather overlapping runs of one source, as the halves of packed pairs do, all fetch their union."""
+    accesses = list(tiling.accesses)
+    runs = [(start + each.lowest, start + each.lowest + each.run) for start, each in zip(starts, accesses)]
+    for read, (access, (start, stop)) in enumerate(zip(tiling.accesses, runs)):
+        alike = [n for n, each in enumerate(accesses) if (sources[n], each.repeats) == (sources[read], access.repeats)]
+        if access.repeats and (met := [runs[n] for n in alike if runs[n][0] < stop and start < runs[n][1]]):
+            skipped = start - min(met)[0]
+            run = skipped + max([end for _, end in met]) - start
+            strides = tuple([each // access.run * run if each >= access.run else each for each in access.strides])
+            fetched, lowest = access.fetched // access.run * run, access.lowest - skipped
+            accesses[read] = access._replace(lowest=lowest, run=run, fetched=fetched, strides=strides, skipped=skipped)
+    return tiling._replace(accesses=tuple(accesses))
 
 
 def rows_of(tiling: Tiling, shortest: int) -> Repeats | None:

@@ -62,7 +62,7 @@ class Kernel:
                     uploaded = buffers.view(("read", read), dtype, flat.shape, (1,), self._device)
                     self._copy(self._fixed(uploaded), self._fixed(flat))
                     flat = uploaded
-                register = self._fixed(flat.as_strided(*geometry))
+                register = self._fixed(flat[access.skipped :].as_strided(*geometry))
                 if flat.is_cpu and _takes_every_other(*geometry, dtype.itemsize):
                     register, geometry = self._compacted(read, self._registers[register]), _geometry_for(geometry)
             elif devices[register := next(lent)] != self._device and not program.copies:
