@@ -119,3 +119,9 @@ def test_overlapping_columns_of_one_tensor(shift):
         return {"sum": w[:, 5:105] - w[:, 5 + shift : 105 + shift].flip(1) * w[:, 90:290:2] + w[:, 50:51]}
 
     assert_matches_eager(convert, {"w": torch.randn(200, 1000, generator=torch.Generator().manual_seed(0))})
+
+
+def test_a_shard_of_columns_of_unpacked_pairs_reads_each_byte_once():
+    codes, scales = (rt.RegionTensor.leaf(name, (64, size), torch.uint8) for name, size in [("c", 8192), ("s", 512)])
+    weight = torch.stack([codes & 15, codes >> 4], -1).flatten(1) * scales.repeat_interleave(32, 1)
+    assert rt.RemapLoadPlanner({"w": weight.chunk(8, 1)[3]}).plan().bytes_read == (codes.nbytes + scales.nbytes) // 8

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from regiontensor.algebra.nest import CACHE_SIZE, Loop, Nest, advance, coalesce, is_ordered, select, span
+from regiontensor.algebra.nest import CACHE_SIZE, Loop, Nest, advance, coalesce, is_ordered, select, shift, span
 from regiontensor.algebra.split import check_size, clip, divide
 
 
@@ -65,7 +65,9 @@ def _rising_runs(nest: Nest, column: int) -> tuple[Loop, ...]:
 def _match(nest: Nest, column: int, block: Nest) -> tuple[list[Nest], list[Nest]]:
     # The last column is the part of the address that the block's loops have not yet accounted for.
     blank = (0,) * (len(block.starts) - 1)
-    starts = (*nest.starts, *block.starts[1:], nest.starts[column] - block.starts[0])
+    address = nest.starts[column] - block.starts[0]
+    lead = _lead(block, address)
+    starts = (*nest.starts, *block.starts[1:], address + lead)
     hits = [Nest(starts, tuple([Loop(length, (*steps, *blank, steps[column])) for length, steps in nest.loops]))]
     misses: list[Nest] = []
     for length, steps in block.loops:
@@ -73,15 +75,25 @@ def _match(nest: Nest, column: int, block: Nest) -> tuple[list[Nest], list[Nest]
         quotients, hits = [part for piece in hits for part in divide(piece, steps[0])], []
         for piece in quotients:
             inside, outside = clip(piece, -2, 0, length)
-            hits += [_spend_quotient(part, gains) for part in inside]
+            hits += [shift(_spend_quotient(part, gains), -1, -lead) for part in inside]
             misses += outside
             check_size(len(hits) + len(misses))
+        lead = 0
     exact = []
     for piece in hits:
         inside, outside = clip(piece, -1, 0, 1)
         exact += [select(part, range(len(starts) - 1)) for part in inside]
         misses += outside
     return exact, misses
+
+
+def _lead(block: Nest, address: int) -> int:
+    """How early the outermost periods of `block` can begin, so that one begins at `address` and none is cut there."""
+    if not block.loops:
+        return 0
+    (length, (step, *_)), reach = block.loops[0], len(span(block, 0))
+    lead = -address % step
+    return lead if lead + reach <= length * step else 0
 
 
 def _spend_quotient(nest: Nest, gains: tuple[int, ...]) -> Nest:
