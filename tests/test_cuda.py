@@ -1,6 +1,5 @@
 """Sources and destinations on a GPU."""
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,12 +11,8 @@ from torch.distributed.fsdp import fully_shard
 
 import regiontensor as rt
 from regiontensor.compat import negative_view
-from regiontensor.planning.programs import program
-from regiontensor.testing import first_difference
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-FLOATS = [torch.float16, torch.bfloat16, torch.float32]
-NARROW = [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.uint8]
 
 
 @pytest.fixture(scope="module")
@@ -78,37 +73,6 @@ def test_a_mesh_decides_the_device(tmp_path):
         torch.testing.assert_close(model(torch.ones(4, device="cuda")).cpu(), original(torch.ones(4)))
     finally:
         dist.destroy_process_group()
-
-
-ON_THE_DEVICE = {
-    **{f"to {dtype}": lambda x, y, dtype=dtype: x.to(dtype) for dtype in FLOATS},
-    "mul": torch.mul,
-    "add": torch.add,
-    "sub": torch.sub,
-    "times a row": lambda x, y: x * y[:1],
-    "times a 0-d tensor": lambda x, y: x * y[3, 3],
-    "plus a 0-d tensor": lambda x, y: y[3, 3] + x,
-    **{f"times {number}": lambda x, y, number=number: x * number for number in (0.3, -3, 1e-9, 70_000.5)},
-}
-
-
-@gpu
-@pytest.mark.parametrize("dtype", FLOATS + NARROW, ids=str)
-def test_each_operation_that_runs_on_the_device_gives_the_bits_of_the_cpu(dtype, tmp_path):
-    """On random bits, so subnormals, infinities and NaNs are among the values."""
-    bits = np.random.default_rng(0).integers(256, size=(2, 1500, 2000 * dtype.itemsize), dtype=np.uint8)
-    tensors = dict(zip("xy", [torch.from_numpy(each).view(dtype) for each in bits]))
-    save_file(tensors, tmp_path / "model.safetensors")
-    for name, function in ON_THE_DEVICE.items():
-        if dtype in FLOATS or name.startswith("to "):
-            traced = function(*map(rt.open_checkpoint(tmp_path).get, "xy"))
-            [(_, sources, expression)] = traced._storage.contents.blocks
-            assert (
-                program(expression, (dtype,) * len(sources), traced.dtype).device_for(torch.device("cuda")).type
-                == "cuda"
-            )
-            loaded = rt.load({"w": traced}, device="cuda")["w"].cpu()
-            assert first_difference(loaded, function(*tensors.values())) is None, name
 
 
 @gpu

@@ -10,12 +10,10 @@ import torch
 
 from regiontensor.planning.tables import INDEX_BYTES, Table, tabulated
 from regiontensor.regions.expressions import Expression, Instruction, flatten
-from regiontensor.regions.layout import CPU, RAW
+from regiontensor.regions.layout import RAW
 from regiontensor.regions.operations import BoundOperator, Kind, Operation, Slot, cast
 
 _HALVES = {torch.float16, torch.bfloat16}
-_FLOATS = {*_HALVES, torch.float32}
-_WIDENED = {*_FLOATS, torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.uint8}
 _VIEWS = (Kind.BITCAST, Kind.CHECK)
 
 HOARDED = 12
@@ -51,14 +49,6 @@ class Program:
     working: int = 0
     """About how many bytes of temporaries a thread holds for each element of a tile."""
 
-    portable: bool = False
-    """Whether CUDA gives the same bits as the CPU."""
-
-    def device_for(self, destination: torch.device) -> torch.device:
-        """Where it runs. Moving elements is exact everywhere."""
-        is_cuda = destination.type == "cuda" and torch.version.cuda
-        return destination if self.copies or (self.portable and is_cuda) else CPU
-
 
 @lru_cache(1024)
 def program(
@@ -75,7 +65,6 @@ def program(
     if key_bytes:
         instructions = tabulated(instructions, reads, key_bytes, moving)
     dtypes = [*reads, *[operation.dtype for operation, _ in instructions]]
-    portable = all(_is_portable(operation, [dtypes[each] for each in inputs]) for operation, inputs in instructions)
     looks_up = any(isinstance(operation.function, Table) for operation, _ in instructions)
     itemsize = max([own.itemsize for own in dtypes[len(reads) :]] + [4 * looks_up])
     if instructions[-1].operation.kind is Kind.CAST:
@@ -92,7 +81,7 @@ def program(
     if any(step.operation.kind not in _VIEWS for step in allocating):
         buffers = HOARDED + len({step.buffer for step in steps})
     widest = max([step.operation.dtype.itemsize for step in steps], default=0)
-    return Program(steps, reads, dtype, False, itemsize, buffers * widest + INDEX_BYTES * looks_up, portable)
+    return Program(steps, reads, dtype, False, itemsize, buffers * widest + INDEX_BYTES * looks_up)
 
 
 def _steps(instructions: Sequence[Instruction], first: int, dtype: torch.dtype) -> tuple[Step, ...]:
@@ -121,16 +110,3 @@ def _can_write(operation: Operation) -> bool:
     if isinstance(function, BoundOperator):
         return function.with_out(0) is not None and Slot not in map(type, function.keywords.values())
     return operation.kind is Kind.CAST or isinstance(function, Table)
-
-
-def _is_portable(operation: Operation, operands: list[torch.dtype]) -> bool:
-    """CUDA divides by a number through its reciprocal, and rounds a number that it adds to a half differently."""
-    function = operation.function
-    if isinstance(function, BoundOperator):
-        if function.keywords or operation.dtype not in _FLOATS or set(operands) != {operation.dtype}:
-            return False
-        is_sum = function.operator in (torch.ops.aten.add.Tensor, torch.ops.aten.sub.Tensor) and len(operands) == 2
-        return is_sum or function.operator is torch.ops.aten.mul.Tensor
-    if operation.kind is Kind.CAST:
-        return operation.dtype in _FLOATS and operands[0] in _WIDENED
-    return operation.kind is Kind.BITCAST

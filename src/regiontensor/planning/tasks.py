@@ -196,12 +196,8 @@ class _Tiler:
         self._sink, (self._nest, self._sources, expression) = sink, block
         nest, dtypes = self._nest, tuple([source.dtype for source in self._sources])
         moving = [any(loop.steps[column] for loop in nest.loops) for column in range(1, 1 + len(dtypes))]
-        code = program(expression, dtypes, dtype)
-        if isinstance(sink, Memory) and code.device_for(sink.device) != CPU:
-            tile_size *= 2  # the cache does not count there, and each call costs more
-        elif expression:
-            code = program(expression, dtypes, dtype, bisect(_WORTH_A_TABLE, count(nest)), tuple(moving))
-        self._program = code
+        key_bytes = bisect(_WORTH_A_TABLE, count(nest)) if expression else 0
+        self._program = code = program(expression, dtypes, dtype, key_bytes, tuple(moving))
         self._extents = [each.origin if isinstance(each.origin, Extent) else None for each in self._sources]
         # For each read, the first read of the same stored tensor.
         stored = list(zip(self._extents, dtypes))

@@ -46,7 +46,8 @@ class Kernel:
         aliased: bool,
     ) -> None:
         program, tiling = tile.program, tile.tiling
-        self._buffers, self._device = buffers, program.device_for(devices[_DESTINATION])
+        # Only moving elements is sure to give the CPU's bits on a device.
+        self._buffers, self._device = buffers, devices[_DESTINATION] if program.copies else CPU
         self._registers: list[Any] = [None] * len(devices)
         self._moving = set(range(len(devices)))
         self._results: dict[int, int] = {}
@@ -58,7 +59,7 @@ class Kernel:
             geometry = access.shape, access.strides
             if origin is None:
                 flat = scratch.view(dtype)[address : address + access.fetched]
-                if self._device != CPU and not (program.copies and tiling.in_place):  # the bus takes it as it is stored
+                if self._device != CPU and not tiling.in_place:  # the bus takes it whole, and the device rearranges
                     uploaded = buffers.view(("read", read), dtype, flat.shape, (1,), self._device)
                     self._copy(self._fixed(uploaded), self._fixed(flat))
                     flat = uploaded
