@@ -190,3 +190,12 @@ def test_results_of_channels_last_have_eagers_strides(call, opened):
     expected, traced = (call(x.contiguous(memory_format=torch.channels_last)) for x in (real, opened(x=real)["x"]))
     assert traced.stride() == expected.stride()
     assert first_difference(rt.load({"sums": traced.sum(-1)})["sums"], expected.sum(-1)) is None
+
+
+@pytest.mark.parametrize("call", [torch.sort, torch.frexp, lambda x: [x.argsort(0)], lambda x: [x.nan_to_num()]])
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_dimensions_of_one_element_have_eagers_strides(call, order):
+    both = torch.ones(4, 1, 6), rt.RegionTensor.leaf("x", (4, 1, 6), torch.float32)
+    for step in 1, 2:
+        expected, traced = ([each.stride() for each in call(x[..., ::step].permute(order))] for x in both)
+        assert traced == expected

@@ -196,7 +196,7 @@ def _ldexp(function: BoundOperator, mantissa: torch.Tensor, exponent: torch.Tens
 def _frexp(operator: OpOverload, tensor: torch.Tensor) -> Any:
     value = captured(tensor)
     parts = [_frexp_part(index, part.dtype) for index, part in enumerate(operator(sample(value.dtype)))]
-    return tuple([new(combined(part, [value], iterated([value.layout], part.dtype), (None,))) for part in parts])
+    return tuple([new(combined(part, [value], copied(value.layout, part.dtype), (None,))) for part in parts])
 
 
 @cache

@@ -12,6 +12,7 @@ from regiontensor.compat import (
     operator_path,
     out_parameters,
     parameters,
+    portable_kernel,
     structured_kernel,
     written_parameters,
 )
@@ -168,7 +169,8 @@ class _Inference(Interception):
         keywords, name = keywords or {}, operator_path(operator)[1].removesuffix("_")
         if name == self._allocating and (outs := [keywords[out] for out in out_parameters(operator)]):
             return tuple(outs) if len(outs) > 1 else outs[0]
-        if kernel := structured_kernel(operator):
+        # `sort` only passes its arguments on to a structured overload.
+        if kernel := (portable_kernel if operator is torch.ops.aten.sort.default else structured_kernel)(operator):
             return _Inference(name).call(kernel, *arguments, **keywords)
         return operator(*arguments, **keywords)
 
