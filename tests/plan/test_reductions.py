@@ -281,3 +281,11 @@ def test_many_readers_do_not_each_compute_the_result_again(weight):
 def test_unwritten_elements_are_refused_though_a_reduction_hides_them(weight):
     with pytest.raises(rt.UnsupportedRegionOp, match="never written"):
         torch.cat([weight[1], weight[1].new_empty(2000, 1)], 1).abs().amax(1).materialize()
+
+
+@pytest.mark.parametrize("name", ["fp8_by_tensor", "fp8_by_block", "int4_by_group", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("cores", [2, 64])
+def test_the_default_budget_lets_most_cores_quantise(name, cores):
+    traced = QUANTISERS[name](rt.RegionTensor.leaf("w", (8192, 8192), torch.bfloat16))
+    plan = rt.RemapLoadPlanner(traced, threads=cores, buffer_size=max(128, 32 * cores) << 20).plan()
+    assert plan._limits().threads_for(plan._totals.needs) >= min(cores, 32)

@@ -103,9 +103,9 @@ def _selected(call: Call, selection: Selection, index: int, sliced: Sliced) -> C
     others = _written(values[0], result.strides)
     for block, lengths in pieces:
         spread = Value(broadcast(slices, result.shape), Contents([block], prod(slices.shape), result.dtype))
-        operation = _selection(call.name, Select(selection.functions[index], lengths, result.dtype))
+        operation = _selection(call.name, Select(selection.functions[index], lengths, selection.dtype or result.dtype))
         blocks += elementwise(operation, [spread.contents.read(_view(spread, result.strides)), others], size)
-    return Contents(blocks, size, result.dtype)
+    return Contents(then(blocks, cast(result.dtype)) if selection.dtype else blocks, size, result.dtype)
 
 
 def _value(argument: Argument) -> Value:

@@ -73,15 +73,20 @@ def program(
             earlier.append(Instruction(cast(torch.float32), inputs))
         instructions = tuple(earlier)
     steps = _steps(instructions, len(reads), dtype)
-    buffers = len({step.buffer for step in steps if step.writes})
-    is_large = list(moving or [True] * len(reads))
-    for operation, inputs in instructions:
+    return Program(
+        steps, reads, dtype, False, itemsize, _working(steps, moving or (True,) * len(reads)) + INDEX_BYTES * looks_up
+    )
+
+
+def _working(steps: Sequence[Step], moving: Sequence[bool]) -> int:
+    """Only values that vary within a tile count, and not the results of reductions."""
+    is_large, buffers, allocated = list(moving), dict[int, int](), 0
+    for operation, inputs, writes, buffer, _ in steps:
         is_large.append(operation.kind is not Kind.REDUCTION and any(is_large[each] for each in inputs))
-    allocating = [step for step, large in zip(steps, is_large[len(reads) :]) if large and not step.writes]
-    if any(step.operation.kind not in _VIEWS for step in allocating):
-        buffers = HOARDED + len({step.buffer for step in steps})
-    widest = max([step.operation.dtype.itemsize for step in steps], default=0)
-    return Program(steps, reads, dtype, False, itemsize, buffers * widest + INDEX_BYTES * looks_up)
+        if is_large[-1] and operation.kind not in _VIEWS:
+            buffers[buffer] = max(buffers.get(buffer, 0), operation.dtype.itemsize)
+            allocated = max(allocated, 0 if writes else operation.dtype.itemsize)
+    return sum(buffers.values()) + HOARDED * allocated
 
 
 def _steps(instructions: Sequence[Instruction], first: int, dtype: torch.dtype) -> tuple[Step, ...]:

@@ -41,6 +41,9 @@ class Selection(NamedTuple):
     functions: Sequence[Callable[[torch.Tensor, torch.Tensor], torch.Tensor]]
     """For each result: it takes a matrix of slices, and one with as many rows of the others."""
 
+    dtype: torch.dtype | None = None
+    """What the functions give, if that is narrower than the results."""
+
 
 @dataclass(frozen=True, slots=True)
 class Reduce:
@@ -76,7 +79,7 @@ class Select:
         others = others.movedim(varying, first := list(range(len(varying))))
         slices = tile.reshape(-1, tile.shape[-1]).contiguous()
         results = self.function(slices, others.reshape(len(slices), -1).contiguous())
-        return results.to(self.dtype).view(others.shape).movedim(first, varying)
+        return results.view(others.shape).movedim(first, varying)
 
 
 def largest_magnitude(tile: torch.Tensor, dim: Shape) -> torch.Tensor:
@@ -144,5 +147,5 @@ def slicing_of(operator: Any, named: Mapping[str, Any], result: torch.dtype) -> 
         return None
     if operator in (aten.bucketize.Tensor, aten.searchsorted.Tensor):
         is_right = bool(named.get("right")) or named.get("side") == "right"
-        return Selection(int(operator is aten.bucketize.Tensor), -1, [_SEARCHES[is_right]])
+        return Selection(int(operator is aten.bucketize.Tensor), -1, [_SEARCHES[is_right]], torch.int32)
     return Selection(0, dim, [_gather]) if operator is aten.gather.default else None

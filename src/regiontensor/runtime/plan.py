@@ -219,9 +219,9 @@ class Plan:
         return self._buffer_size or (_SMALLEST_BUDGET if nbytes < _WORTH_THREADS else default_budget())
 
     def _limits(self) -> Limits:
-        nbytes = self._schedule.nbytes + sum([each.nbytes for each in self.deferred])
-        budget = self._budget(nbytes)
-        deferred = -(-budget // 2) if self.deferred else 0
+        calls = sum([each.nbytes for each in self.deferred])
+        budget = self._budget(nbytes := self._schedule.nbytes + calls)
+        deferred = min(-(-budget // 2), max(calls, 1)) if self.deferred else 0
         return Limits(self._threads or self._useful_threads(nbytes), budget - deferred, deferred)
 
     def _useful_threads(self, nbytes: int) -> int:
