@@ -1,6 +1,6 @@
 """What one thread does with a job: read, compute, write."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -73,7 +73,9 @@ class Worker:
             whole = self._bytes(sink, start, int(places.max()) + length)
             if transfer.offsets is None and readers[transfer.file].scatter(transfer.position, length, places, whole):
                 return
-        targets = [[self._bytes(*target) for target in transfer.targets] for transfer in task.transfers]
+        targets: Iterable[list[memoryview]] = ([self._bytes(*at) for at in each.targets] for each in task.transfers)
+        if len(task.repeats) > 1:  # otherwise there may be so many that keeping them sets off the cycle collector
+            targets = list(targets)
         kernels = [self._bind(tile, task.repeats) for tile in task.tiles]
         for turn, repeat in enumerate(task.repeats):
             for (file, position, length, offsets, _, step), buffers in zip(task.transfers, targets):
@@ -84,9 +86,8 @@ class Worker:
             for kernel, moving in kernels:
                 kernel.run(moving[turn])
         if task.scatter:
-            at_each_byte(whole, task.scatter.length)[places] = np.frombuffer(
-                targets[0][0], (np.void, task.scatter.length)
-            )
+            rows = np.frombuffer(self._bytes(*transfer.targets[0]), (np.void, task.scatter.length))
+            at_each_byte(whole, task.scatter.length)[places] = rows
 
     def _bytes(self, sink: Sink, offset: int, length: int) -> memoryview:
         """`offset` counts from the start of the storage."""
