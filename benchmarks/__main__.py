@@ -18,7 +18,7 @@ def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"by default all of: {', '.join(CASES)}")
     parser.add_argument("--runs", type=int, default=3, help="N of each contender, and 2N - 1 of those under 0.3 s")
-    parser.add_argument("--data", type=Path, default=Path("build/benchmarks"), help="holds 12 GB of checkpoints")
+    parser.add_argument("--data", type=Path, default=Path("build/benchmarks"), help="holds 15 GB of checkpoints")
     parser.add_argument("--quick", action="store_true", help="only regiontensor and the first peer")
     parser.add_argument("--chart", type=Path, help="write a chart to this SVG file")
     parser.add_argument("--keep", type=Path, help="keep figures in this JSON file, and report those it has as well")
