@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import save_file
 
 import regiontensor as rt
+from benchmarks.measure import counter
 from regiontensor.units import size_text
 
 
@@ -93,11 +94,6 @@ CASES = {
 }
 
 
-def _status(name):
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(1024 * int(line.split()[1]) for line in lines if line.startswith(name))
-
-
 def run(convert, path, lazy):
     torch.manual_seed(0)
     tensors = rt.open_checkpoint(path)
@@ -110,9 +106,13 @@ def measure(convert, path, lazy):
     torch.optim.SGD([torch.zeros(1)]).step()  # its imports
     (rt.open_checkpoint(path)["0"][:8, :8] * 2).sum().item()  # and ours
     Path("/proc/self/clear_refs").write_text("5")
-    resident, start = _status("VmRSS"), time.process_time()
+    resident, start = counter("/proc/self/status", "VmRSS"), time.process_time()
     result = run(convert, path, lazy)
-    return time.process_time() - start, _status("VmHWM") - resident, zlib.crc32(result.contiguous().numpy())
+    return (
+        time.process_time() - start,
+        1024 * (counter("/proc/self/status", "VmHWM") - resident),
+        zlib.crc32(result.contiguous().numpy()),
+    )
 
 
 def main(cases, words):

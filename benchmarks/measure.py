@@ -24,7 +24,7 @@ FIGURES = {}
 READY = "ready"
 
 
-def _counter(file, name):
+def counter(file, name):
     return next(int(line.split()[1]) for line in Path(file).read_text().splitlines() if line.startswith(name))
 
 
@@ -74,15 +74,15 @@ def timed(cap=None):
         gc.enable()
         gc.collect()  # or chance decides who pays for the full collection that importing torch has made due
     Path("/proc/self/clear_refs").write_text("5")
-    resident, read = _counter("/proc/self/status", "VmRSS"), _counter("/proc/self/io", "read_bytes")
+    resident, read = counter("/proc/self/status", "VmRSS"), counter("/proc/self/io", "read_bytes")
     limits = resource.getrlimit(resource.RLIMIT_DATA)
     resource.setrlimit(resource.RLIMIT_DATA, (cap or limits[0], limits[1]))
     start = time.perf_counter()
     yield
     FIGURES["seconds"] = time.perf_counter() - start
     resource.setrlimit(resource.RLIMIT_DATA, limits)
-    FIGURES["memory"] = 1024 * (_counter("/proc/self/status", "VmHWM") - resident)
-    FIGURES["read"] = FIGURES["disk"] = _counter("/proc/self/io", "read_bytes") - read
+    FIGURES["memory"] = 1024 * (counter("/proc/self/status", "VmHWM") - resident)
+    FIGURES["read"] = FIGURES["disk"] = counter("/proc/self/io", "read_bytes") - read
 
 
 def timed_process(*arguments):
@@ -92,7 +92,7 @@ def timed_process(*arguments):
         _, status, usage = os.wait4(process, 0)
     assert status == 0, arguments
     # A child starts with its parent's peak as its own, so a small child's figure says nothing.
-    own = _counter("/proc/self/status", "VmHWM")
+    own = counter("/proc/self/status", "VmHWM")
     FIGURES["memory"] = 1024 * usage.ru_maxrss if usage.ru_maxrss > own else None
 
 

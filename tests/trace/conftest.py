@@ -4,6 +4,7 @@ from safetensors.torch import save_file
 from trace_programs import DTYPES, STORED
 
 import regiontensor as rt
+from regiontensor.runtime.plan import Plan
 from regiontensor.testing import random_tensor
 
 
@@ -27,3 +28,11 @@ def opened(tmp_path_factory):
         return rt.open_checkpoint(path)
 
     return write_and_open
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Those that have run."""
+    ran, execute = [], Plan.execute
+    monkeypatch.setattr(Plan, "execute", lambda plan, **options: ran.append(plan) or execute(plan, **options))
+    return ran

@@ -17,7 +17,7 @@ from regiontensor.errors import CheckpointError, unsupported
 from regiontensor.io.file import File
 from regiontensor.planning.narrowing import LONGEST_SLICE, narrowed
 from regiontensor.regions.blocks import READ_LIMIT, Block, Contents, share_reads
-from regiontensor.regions.deferred import Call, Result, calls_of, in_dependency_order
+from regiontensor.regions.deferred import Call, Result, in_dependency_order
 from regiontensor.regions.expressions import Expression, Operand, substitute
 from regiontensor.regions.layout import row_major
 from regiontensor.regions.reductions import Reduction
@@ -106,8 +106,7 @@ class Locator:
         if is_once and is_cheap:
             return contents
         if isinstance(call.slicing, Reduction) and source not in self._held:  # its operand still streams
-            [held] = calls_of(assembled(contents, contents.dtype).blocks)
-            self._held[source] = dataclasses.replace(held, name=call.name, line=call.line).contents(0)
+            self._held[source] = assembled(contents, contents.dtype, call.name, call.line)
         return self._held.get(source)
 
     def _resolve(self, source: Source) -> Source | Contents:

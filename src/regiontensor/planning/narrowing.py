@@ -103,7 +103,7 @@ def _selected(call: Call, selection: Selection, index: int, sliced: Sliced) -> C
     others = _written(values[0], result.strides)
     for block, lengths in pieces:
         spread = Value(broadcast(slices, result.shape), Contents([block], prod(slices.shape), result.dtype))
-        operation = _selection(call.name, Select(selection.functions[index], lengths, selection.dtype or result.dtype))
+        operation = _selection(call.name, Select(selection.functions[index], lengths), selection.dtype or result.dtype)
         blocks += elementwise(operation, [spread.contents.read(_view(spread, result.strides)), others], size)
     return Contents(then(blocks, cast(result.dtype)) if selection.dtype else blocks, size, result.dtype)
 
@@ -200,8 +200,8 @@ def _reduction(
 
 
 @lru_cache(CACHE_SIZE)
-def _selection(name: str, select: Select) -> Operation:
-    return Operation(name, select, select.dtype, Kind.SELECTION)
+def _selection(name: str, select: Select, dtype: torch.dtype) -> Operation:
+    return Operation(name, select, dtype, Kind.SELECTION)
 
 
 @lru_cache(CACHE_SIZE)

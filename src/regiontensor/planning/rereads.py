@@ -4,14 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from math import prod
 
-import torch
-
 from regiontensor.algebra.nest import Nest, shift, span
-from regiontensor.regions.blocks import Block, run
+from regiontensor.regions.blocks import Block, Contents, run
 from regiontensor.regions.costs import STEP
-from regiontensor.regions.deferred import Argument, Call
-from regiontensor.regions.layout import row_major
+from regiontensor.regions.deferred import Call
 from regiontensor.regions.sources import Extent, Source
+from regiontensor.regions.values import assembled
 
 _SMALLEST = 16 * STEP
 
@@ -47,13 +45,9 @@ def _range(nest: Nest, column: int, source: Source) -> _Range | None:
 
 
 def _loaded(source: Source, addresses: range, line: str) -> Source:
-    layout = row_major((len(addresses),), source.dtype)
-    argument = Argument(layout, layout, [Block(shift(run(len(addresses), 2), 1, addresses.start), (source,))])
-    return Call("a shared read", _unchanged, [argument], [layout], line).contents(0).blocks[0].sources[0]
-
-
-def _unchanged(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-    return tensors
+    block = Block(shift(run(len(addresses), 2), 1, addresses.start), (source,))
+    [held] = assembled(Contents([block], len(addresses), source.dtype), source.dtype, "a shared read", line).blocks
+    return held.sources[0]
 
 
 def _moved(block: Block, loaded: dict[_Range, Source]) -> Block:

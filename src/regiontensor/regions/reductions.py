@@ -68,7 +68,6 @@ class Select:
 
     function: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
     lengths: Shape
-    dtype: torch.dtype
 
     def __call__(self, tile: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
         rank = len(self.lengths)

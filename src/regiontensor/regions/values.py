@@ -9,6 +9,7 @@ import torch
 
 from regiontensor.algebra.nest import CACHE_SIZE, Loop, Nest, coalesce, from_fields, strided
 from regiontensor.algebra.split import TooFragmented
+from regiontensor.errors import user_line
 from regiontensor.regions.blocks import Block, Contents, run, then
 from regiontensor.regions.deferred import Argument, Call
 from regiontensor.regions.expressions import apply
@@ -154,12 +155,12 @@ def through_flags(blocks: list[Block], layout: Layout) -> list[Block]:
     return then(blocks, negate(layout.dtype)) if layout.negative else blocks
 
 
-def assembled(contents: Contents, dtype: torch.dtype) -> Contents:
+def assembled(contents: Contents, dtype: torch.dtype, name: str = ASSEMBLY, line: str | None = None) -> Contents:
     """The same contents as one block, at the price of holding all of them in memory at load time."""
     layout = row_major((contents.size,), contents.dtype)
     result = row_major((contents.size * contents.dtype.itemsize // dtype.itemsize,), dtype)
     arguments = [Argument(layout, layout, contents.blocks)]
-    return Call(ASSEMBLY, partial(_as_result, result), arguments, [result]).contents(0)
+    return Call(name, partial(_as_result, result), arguments, [result], line or user_line()).contents(0)
 
 
 def _as_result(result: Layout, flat: torch.Tensor) -> list[torch.Tensor]:

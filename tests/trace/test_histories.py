@@ -1,60 +1,15 @@
-"""A history is dropped once it is dearer than its values, and no sooner. The tests count plans, bytes and blocks."""
+"""A history is dropped once it is dearer than its values, and no sooner."""
 
 import pickle
-import threading
 
 import pytest
 import torch
+from laziness import bytes_read, check, kept_bytes, plan_of, real, steps
 from safetensors.torch import save_file
 
 import regiontensor as rt
-from regiontensor.distributed.fingerprints import checksums
-from regiontensor.regions.expressions import flatten
 from regiontensor.regions.ledger import Ledger
-from regiontensor.runtime.plan import Plan
 from regiontensor.testing import first_difference
-from regiontensor.trace.wrapping import value_of
-
-
-def real(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-
-
-def plan_of(tensor):
-    return rt.RemapLoadPlanner({"out": tensor}).plan()
-
-
-@pytest.fixture
-def plans(monkeypatch):
-    """Those that have run."""
-    ran, execute = [], Plan.execute
-    monkeypatch.setattr(Plan, "execute", lambda plan, **options: ran.append(plan) or execute(plan, **options))
-    return ran
-
-
-def bytes_read(plans):
-    return sum(plan.bytes_read for plan in plans)
-
-
-def steps(plans):
-    blocks = [block for plan in plans for blocks in plan._schedule.blocks for block in blocks]
-    return sum(1 + len(flatten(block.expression, len(block.sources))) for block in blocks)
-
-
-def kept_bytes(ledger):
-    return sum(storage.nbytes() for storage in ledger.kept)
-
-
-def check(convert, opened, *tensors):
-    """Gives the symbolic result, which has eager's bits and leaves the generator where eager does."""
-    stored = opened(**{f"w{index}": tensor for index, tensor in enumerate(tensors)})
-    torch.manual_seed(0)
-    expected, state = convert(*[tensor.clone() for tensor in tensors]), torch.get_rng_state()
-    torch.manual_seed(0)
-    result = convert(*stored.values())
-    assert torch.equal(torch.get_rng_state(), state)
-    assert first_difference(result.materialize(), expected) is None
-    return result
 
 
 def error_feedback(w):
@@ -295,35 +250,6 @@ def test_an_ordinary_conversion_stays_as_it_is(name, opened, plans):
 
 
 @pytest.mark.parametrize(
-    "write",
-    [
-        lambda w: w.__setitem__(torch.randperm(len(w))[:1000], 0),
-        lambda w: w.__setitem__(torch.rand(w.shape) < 0.01, 0),
-        lambda w: w.__setitem__((slice(None), torch.randperm(w.shape[1])[:60]), torch.tensor([-0.0])),
-        lambda w: w.index_fill_(0, torch.randperm(len(w))[:1000] - 500, 2),
-    ],
-)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
-def test_scattered_writes_of_one_value_stay_one_block(write, dtype, opened):
-    if dtype is torch.int8 and "tensor" in write.__code__.co_names:
-        return
-    result = check(lambda w: (write(w), w)[1], opened, real(4000, 128).to(dtype))
-    assert len(result.blocks) == 1 and plan_of(result[:500]).bytes_read == result.nbytes // 8
-
-
-@pytest.mark.parametrize(("rows", "deferred"), [(20, []), (1000, ["index_put_"])])
-def test_scattered_rows_are_blocks_while_those_are_cheaper(rows, deferred, opened):
-    result = check(lambda w: w.index_put_((torch.randperm(len(w))[:rows],), real(rows, 128)), opened, real(4000, 128))
-    assert [each.operation for each in plan_of(result).deferred] == deferred and len(result.blocks) <= 2 * 20 + 1
-
-
-def test_more_scattered_rows_of_a_huge_tensor_are_blocks():
-    w = rt.RegionTensor.leaf("w", (128256, 8192), torch.bfloat16)
-    w[torch.randperm(len(w))[:300]] = torch.zeros(300, 8192, dtype=torch.bfloat16)
-    assert not plan_of(w).deferred and len(value_of(w).blocks) <= 2 * 300 + 1
-
-
-@pytest.mark.parametrize(
     ("kind", "settings", "steps_with_file"),
     [
         (torch.optim.AdamW, {}, 1),
@@ -370,97 +296,3 @@ def test_a_running_average_does_not_hold_each_update(opened):
             w, expected = (each * 0.9 + real(32, 32, seed=seed) for each in (w, expected))
             assert kept_bytes(ledger) <= 3 * w.nbytes
     assert first_difference(w.materialize(), expected) is None
-
-
-def test_looks_at_a_maximum_read_once_and_change_nothing_else(opened, plans):
-    w = opened(w=real(512, 512))["w"]
-    largest = w.abs().max()
-    before = checksums({"w": value_of(w / largest)})
-    assert largest > 0 and largest.isfinite() and largest.item() == real(512, 512).abs().max()
-    assert bytes_read(plans) == w.nbytes == plan_of(w / largest).bytes_read
-    assert largest.sources() == {"w"} and checksums({"w": value_of(w / largest)}) == before
-
-
-@pytest.mark.parametrize("reduce", [lambda w: w.amax(1), lambda w: w.amax(0), lambda w: w.sum(1), torch.sigmoid])
-def test_many_items_of_one_result_compute_it_a_few_times(reduce, opened, plans):
-    found, expected = reduce(opened(w=real(400, 512))["w"]).flatten(), reduce(real(400, 512)).flatten()
-    assert [found[index].item() for index in range(400)] == expected[:400].tolist()
-    assert bytes_read(plans) <= 3 * 400 * 512 * 4
-
-
-def test_a_loop_of_looks_stops_planning_and_sees_writes(opened, plans):
-    scale, expected = (w.abs().amax(1) / 448 for w in (opened(w=real(400, 512))["w"], real(400, 512)))
-    before = checksums({"scale": value_of(scale)})
-    assert [scale[index].item() for index in range(400)] == expected.tolist() and len(plans) < 50
-    assert scale.sources() == {"w"} and checksums({"scale": value_of(scale)}) == before
-    scale[1::2] *= 2
-    expected[1::2] *= 2
-    assert scale.tolist() == expected.tolist()
-
-
-def test_a_look_at_a_shard_of_scales_reads_only_that(opened, plans):
-    w = opened(w=real(4096, 1024))["w"]
-    assert w.abs().amax(1)[:512].tolist() == real(4096, 1024).abs().amax(1)[:512].tolist()
-    assert bytes_read(plans) == w.nbytes // 8
-
-
-def test_checking_a_result_does_not_keep_it(opened):
-    w = opened(w=real(512, 512))["w"]
-    with (ledger := Ledger()).open():
-        merged = w.add_(w[:, :4] @ w[:4])
-        assert not merged.isnan().any() and not merged.isinf().any()
-        assert merged.half().sources() == {"w"} and kept_bytes(ledger) == 0
-
-
-def test_ties_reads_each_model_once(opened):
-    def ties(base, *models):
-        deltas = [model - base for model in models]
-        deltas = torch.stack([d * (d.abs() >= d.abs().flatten().kthvalue(1000).values) for d in deltas])
-        agrees = deltas.sign() == deltas.sum(0).sign()
-        return base + (deltas * agrees).sum(0) / agrees.sum(0).clamp(min=1)
-
-    result = check(ties, opened, *[real(512, 512, seed=seed) for seed in range(4)])
-    assert plan_of(result).bytes_read <= 8 * result.nbytes
-
-
-def test_two_passes_over_a_model_do_not_hold_it():
-    tensors = [rt.RegionTensor.leaf(f"w{index}", (4096, 4096), torch.float32) for index in range(40)]
-    total = sum(w.norm() for w in tensors)
-    assert plan_of(sum((w / total).norm() for w in tensors)).peak_memory < 5 * tensors[0].nbytes
-
-
-DRAWS = [
-    lambda w: w * torch.bernoulli(torch.full_like(w, 0.5)),
-    lambda w: w.masked_fill_(torch.rand_like(w.T).T < 0.5, 0),
-    lambda w: w.index_put_((torch.rand_like(w) < 0.5,), torch.tensor(0.0)),
-    lambda w: torch.nn.functional.dropout(w.bfloat16(), 0.3),
-    lambda w: w + rt.tracing()(torch.randn)(w.shape, generator=torch.Generator().manual_seed(1)),
-    lambda w: w * w.sigmoid().bernoulli(),
-    lambda w: (w[:, 1:].normal_(), w)[1],
-]
-
-
-@pytest.mark.parametrize("draw", DRAWS)
-def test_a_draw_is_replayed_and_not_kept(draw, opened):
-    check(draw, opened, real(301, 257))
-    with (ledger := Ledger()).open():
-        result = draw(rt.RegionTensor.leaf("w", (301, 257), torch.float32))
-        assert kept_bytes(ledger) < 10_000 and result.sources() == {"w"}
-
-
-def test_replaying_leaves_the_generator_alone():
-    """Another thread draws meanwhile, and gets the numbers that it would get alone."""
-    noise = torch.randn_like(rt.RegionTensor.leaf("w", (1024, 1024), torch.float32))
-    expected, state, drawn = noise.materialize(), torch.get_rng_state(), []
-    thread = threading.Thread(target=lambda: drawn.extend(torch.rand(1) for _ in range(5000)))
-    thread.start()
-    assert torch.equal(pickle.loads(pickle.dumps(noise)).materialize(), expected)
-    thread.join()
-    torch.set_rng_state(state)
-    assert drawn == [torch.rand(1) for _ in range(5000)]
-
-
-def test_ranks_can_tell_that_their_draws_differ():
-    w = rt.RegionTensor.leaf("w", (256, 256), torch.float32)
-    digests = [torch.manual_seed(seed) and checksums({"w": value_of(torch.rand_like(w))}) for seed in (0, 0, 1)]
-    assert digests[0] == digests[1] != digests[2]
