@@ -32,6 +32,8 @@ without_subclasses = torch._C.DisableTorchFunctionSubclass
 without_overrides = torch._C.DisableTorchFunction
 """Switches off modes too, such as `tracing()` and `with torch.device(...)`."""
 
+with_overrides = torch._C._EnableTorchFunction
+
 PARAMETER_MARK = "_is_param"
 """The attribute that `nn.Parameter` sets on a tensor of a subclass, which keeps its class."""
 

@@ -1,7 +1,7 @@
 """From copies into existing tensors to the outputs of a plan: checks, ties, shards, and memory for meta tensors."""
 
-from collections.abc import Iterable, Mapping
-from functools import cache, cached_property
+from collections.abc import Container, Iterable, Mapping
+from functools import cache, cached_property, partial
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,23 +9,27 @@ import torch
 from torch import nn
 
 from regiontensor.algebra.nest import count
-from regiontensor.compat import like, local_tensor
+from regiontensor.compat import local_tensor
 from regiontensor.errors import CheckpointError
+from regiontensor.filling.wrappers import inner_tensors, traced_copy, with_inner, with_memory, wraps
 from regiontensor.planning.destinations import Destination, Fresh
 from regiontensor.planning.schedule import Output
 from regiontensor.regions.blocks import Contents
 from regiontensor.regions.layout import Layout, Shape, layout_of, with_layout
 from regiontensor.regions.values import Value
-from regiontensor.trace.tensor import RegionTensor
+from regiontensor.trace.tensor import RegionTensor, new
 from regiontensor.trace.wrapping import is_wrapper, sample, value_of
 
 if TYPE_CHECKING:
-    from regiontensor.distributed.shards import Shards
+    from regiontensor.distributed.shards import Selection, Shards
 
 Device = torch.device | str | int
 Tensors = dict[str, torch.Tensor]
 Place = tuple[object, Any]
-"""What a tensor's memory is part of, and its layout there. Both are equal for tensors that are tied."""
+"""What a tensor's memory is part of, and its layout there. Both are equal for tensors that are tied.
+
+A wrapper has the place of its inner tensor, or else a tuple of all their places, and None.
+"""
 
 
 class Copy(NamedTuple):
@@ -43,6 +47,7 @@ class Copies:
         self._device = self._resolve(device)
         self._wrappers: list[torch.Tensor] = []
         self._allocated: dict[object, torch.Tensor] = {}
+        self._inner_devices: dict[object, torch.device] = {}
         self._fresh: dict[Place, str] = {}
         self.filled: set[Place] = set()
         """The places on the meta device that need no more values."""
@@ -54,7 +59,11 @@ class Copies:
             metas: The target's places on the meta device, with a name for each.
             eager: A hook is about to use the results, so it may apply an FP8 scale, and `view` must find them.
         """
-        written = {copy.place[0] for copy in copies}
+        written = {where[0] for copy in copies for where in _inner_places(copy.place)}
+        copies = [each for copy in copies for each in self.unwrapped(copy, written, eager)]
+        wrappers = [where for where in metas if where[1] is None]
+        if wrappers:
+            metas = {inner: name for where, name in metas.items() for inner in _inner_places(where)}
         last: dict[Place, tuple[str, Value, torch.Tensor]] = {}
         for name, tensor, where, source in copies:
             if (value := self._value(name, source, tensor, written, eager)) is None:
@@ -88,23 +97,36 @@ class Copies:
                 if where in last or sum([count(block.nest) for block in value.blocks]) == prod(value.shape):
                     _add(outputs, metas[where], value, self.view(where))
                     self.filled.add(where)
+        self.filled.update([where for where in wrappers if self.filled.issuperset(_inner_places(where))])
         return list(outputs.values())
+
+    def unwrapped(self, copy: Copy, written: Container[object], eager: bool = False) -> list[Copy]:
+        """The copies between plain tensors that `copy` comes down to. `written` has the storages that will change."""
+        tensor: Any
+        name, tensor, _, source = copy
+        if not (wraps(local := local_tensor(tensor)) or wraps(source)):
+            return [copy]
+        inner = inner_tensors(local, name)
+        if not all(map(is_plain, inner.values())):
+            raise not_a_destination(name, local)
+        _check(name, source, tensor, eager)
+        selection = None if local is tensor else self._shards.selection(name, tensor)
+        if local is not tensor and (selection is None or not selection.runs):  # the rank is outside the mesh
+            self.filled.update(map(place, inner.values()))
+            return []
+        source = with_inner(source, partial(apart_from, written))
+        values = traced_copy(name, local, source, partial(_shard, selection))
+        self._wrappers += tensor, local
+        self._inner_devices |= {storage_of(each): self.device_of(tensor) for each in inner.values() if each.is_meta}
+        return [Copy(path, inner[path], place(inner[path]), value) for path, value in values.items()]
 
     def _value(self, name: str, source: Any, tensor: Any, written: set[object], eager: bool) -> Value | None:
         """What this rank's part of `tensor` is to hold, if it has a part."""
         local = local_tensor(tensor)
         if not is_plain(local):
             raise not_a_destination(name, local)
-        if not isinstance(source, torch.Tensor):
-            raise CheckpointError(f"{name!r} is a {type(source).__name__}, but its destination is a tensor.")
-        if is_plain(source) and place(source)[0] in written:
-            source = source.detach().clone()  # or it could be overwritten before it is read
-        value, shape, dtype = value_of(source, name), source.shape, source.dtype
-        # Outside its mesh, a DTensor may not even know its shape.
-        if shape != tensor.shape and (local is tensor or tensor.device_mesh.get_coordinate() is not None):
-            raise CheckpointError(wrong_shape(name, shape, tensor.shape))
-        if dtype is not local.dtype and (problem := _cast_problem(dtype, local.dtype, eager)):
-            raise CheckpointError(f"{name!r} is {dtype} and its destination is {local.dtype}, {problem}")
+        _check(name, source, tensor, eager)
+        value = value_of(apart_from(written, source), name)
         if local is not tensor:
             if (selection := self._shards.selection(name, tensor)) is None:
                 return None
@@ -119,7 +141,9 @@ class Copies:
         return Shards()
 
     def device_of(self, meta: Any) -> torch.device:
-        return self._device if local_tensor(meta) is meta else self._resolve(meta.device_mesh.device_type)
+        if local_tensor(meta) is not meta:
+            return self._resolve(meta.device_mesh.device_type)
+        return self._inner_devices.get(storage_of(meta), self._device) if self._inner_devices else self._device
 
     def _allocate(self, storage: object, meta: torch.Tensor) -> None:
         if storage not in self._allocated:
@@ -139,10 +163,40 @@ class Copies:
     ) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
         """Each of `metas` that was filled, with the tensor that is to take its place."""
         for old, where in metas:
-            if where in self._fresh:
-                yield old, like(old, loaded[self._fresh[where]])
-            elif where in self.filled and where[0] in self._allocated:
-                yield old, like(old, self.view(where))
+            places = _inner_places(where)
+            if where in self.filled and all(each in self._fresh or each[0] in self._allocated for each in places):
+                memory = [loaded[self._fresh[each]] if each in self._fresh else self.view(each) for each in places]
+                yield old, with_memory(old, memory)
+
+
+def _check(name: str, source: object, tensor: Any, eager: bool) -> None:
+    if not isinstance(source, torch.Tensor):
+        raise CheckpointError(f"{name!r} is a {type(source).__name__}, but its destination is a tensor.")
+    shape, dtype, local = source.shape, source.dtype, local_tensor(tensor)
+    # Outside its mesh, a DTensor may not even know its shape.
+    if shape != tensor.shape and (local is tensor or tensor.device_mesh.get_coordinate() is not None):
+        raise CheckpointError(wrong_shape(name, shape, tensor.shape))
+    if dtype is not local.dtype and (problem := _cast_problem(dtype, local.dtype, eager)):
+        raise CheckpointError(f"{name!r} is {dtype} and its destination is {local.dtype}, {problem}")
+
+
+def apart_from(written: Container[object], source: torch.Tensor) -> torch.Tensor:
+    """A copy of `source` if it could be overwritten before it is read."""
+    return source.detach().clone() if is_plain(source) and place(source)[0] in written else source
+
+
+def _shard(selection: "Selection | None", source: torch.Tensor) -> torch.Tensor:
+    """A wrapper is sliced by its own code, which knows the scales that belong to each row."""
+    if selection is None:
+        return source
+    if isinstance(source, RegionTensor):
+        return new(selection.of(value_of(source)))
+    for dimension, runs in enumerate(selection.runs):
+        if selection.shape[dimension] != source.shape[dimension]:
+            spans = [(start + i * step, length) for start, length, repeats, step in runs for i in range(repeats)]
+            parts = [source.narrow(dimension, *span) for span in spans or [(0, 0)]]
+            source = parts[0] if len(parts) == 1 else torch.cat(parts, dimension)
+    return source
 
 
 def _add(outputs: dict[str, Output], name: str, value: Value, destination: Destination) -> str:
@@ -178,9 +232,16 @@ def is_plain(tensor: torch.Tensor) -> bool:
 def place(tensor: torch.Tensor) -> Place:
     local = local_tensor(tensor)
     if not is_plain(local):
-        return id(tensor), None
+        if not wraps(local):
+            return id(tensor), None
+        places = tuple(map(place, inner_tensors(local).values()))
+        return places[0] if len(places) == 1 else (places, None)
     storage = local.untyped_storage()
     return storage.data_ptr() or storage, layout_of(local)
+
+
+def _inner_places(where: Place) -> tuple[Place, ...]:
+    return where[0] if type(where[0]) is tuple else (where,)
 
 
 def storage_of(tensor: torch.Tensor) -> object:

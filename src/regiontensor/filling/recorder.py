@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from regiontensor.compat import DispatchMode, like, local_tensor, pop_mode, push_mode, top_mode, without_overrides
+from regiontensor.compat import DispatchMode, local_tensor, pop_mode, push_mode, top_mode, without_overrides
 from regiontensor.errors import CheckpointError
 from regiontensor.filling.copies import Copies, Copy, Place, is_plain, place, storage_of
+from regiontensor.filling.wrappers import inner_tensors, with_inner, with_memory, wraps
 from regiontensor.regions.layout import covering, layout_of, with_layout
 from regiontensor.regions.operations import map_arguments, tensors_in
 from regiontensor.runtime.plan import Plan
@@ -73,7 +74,7 @@ class Recorder(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._copies, self._tensors = copies, tensors
-        self._guarded = {storage_of(tensor): tensor for tensor in guarded}
+        self._guarded = {storage_of(inner): inner for tensor in guarded for inner in _unwrapped(tensor)}
         self._names: dict[object, dict[str, torch.Tensor]] = {}
         self._pending: dict[object, list[Copy]] = {}
         self._borrowers: dict[object, list[object]] = {}
@@ -114,7 +115,7 @@ class Recorder(TorchFunctionMode):
 
     def _without_values(self, function: Any, name: str, tensor: torch.Tensor, /, *rest: Any, **keywords: Any) -> Any:
         """The result of a call that copies into `tensor`, views it or describes it, and else `NotImplemented`."""
-        if name == "__get__" and tensor.is_meta and storage_of(tensor) in self._guarded:
+        if name == "__get__" and tensor.is_meta and storage_of(_unwrapped(tensor)[0]) in self._guarded:
             # It is about to get memory. BatchNorm asks for its counter's device to learn whether that has a value.
             if function == Tensor.is_meta.__get__:
                 return False
@@ -144,6 +145,8 @@ class Recorder(TorchFunctionMode):
     def _copy(self, tensor: torch.Tensor, source: torch.Tensor) -> bool:
         """Take on `tensor.copy_(source)`, unless it is one for eager to make or to refuse."""
         storage, where = storage_of(tensor), place(tensor)
+        if wraps(local_tensor(tensor)) or wraps(source):
+            return self._copy_wrapped(tensor, source)
         if storage not in self._guarded and not is_plain(local_tensor(tensor)):
             return False
         if source.shape != tensor.shape:
@@ -164,6 +167,18 @@ class Recorder(TorchFunctionMode):
         self.postpone(Copy("", tensor.detach() if is_plain(tensor) else tensor, where, source))
         return True
 
+    def _copy_wrapped(self, tensor: torch.Tensor, source: torch.Tensor) -> bool:
+        if source.shape != tensor.shape:
+            return False
+        if self._use(source):
+            source = self._with_memory(source)
+        name = next(iter(self._holders(storage_of(_unwrapped(tensor)[0]))), "a tensor of a hook")
+        source = with_inner(source, lambda each: each if isinstance(each, RegionTensor) else each.detach().clone())
+        for copy in self._copies.unwrapped(Copy(name, tensor, place(tensor), source), ()):
+            self.postpone(copy)
+        self.written.add(place(tensor))
+        return True
+
     def postpone(self, copy: Copy) -> None:
         storage = storage_of(copy.tensor)
         self.written.add(copy.place)
@@ -181,6 +196,8 @@ class Recorder(TorchFunctionMode):
 
     def _use(self, tensor: torch.Tensor) -> bool:
         """Let eager read and write `tensor`. True if it is on the meta device, and has memory elsewhere."""
+        if wraps(local_tensor(tensor)):
+            return sum(map(self._use, _unwrapped(tensor))) > 0
         if not is_plain(local_tensor(tensor)):
             return False
         storage = storage_of(tensor)
@@ -214,9 +231,9 @@ class Recorder(TorchFunctionMode):
             Plan(self._copies.outputs(copies, metas, eager=True)).execute()
 
     def _with_memory(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_meta or storage_of(tensor) not in self._used:
+        if not tensor.is_meta or not self._used.issuperset(map(storage_of, _unwrapped(tensor))):
             return tensor
-        return like(tensor, self._copies.view(place(tensor)))
+        return with_memory(tensor, [self._copies.view(place(inner)) for inner in _unwrapped(tensor)])
 
     def _back_up(self, tensor: torch.Tensor) -> None:
         view = with_layout(tensor.data, covering(layout_of(tensor))) if tensor.numel() else None
@@ -228,7 +245,8 @@ class Recorder(TorchFunctionMode):
         if storage not in self._names:
             self._names = {}
             for name, tensor in self._tensors().items():
-                self._names.setdefault(storage_of(tensor), {})[name] = tensor
+                for inner in _unwrapped(tensor):
+                    self._names.setdefault(storage_of(inner), {})[name] = inner
         return self._names.setdefault(storage, {})
 
     def _named(self, storage: object, copies: list[Copy]) -> list[Copy]:
@@ -251,6 +269,11 @@ class Recorder(TorchFunctionMode):
 def outside_tracing() -> Callable[[], AbstractContextManager[object]]:
     """Hooks allocate memory for parameters, which `tracing()` would make symbolic. Otherwise they keep their modes."""
     return without_overrides if is_wrapper(torch.empty(1, device="cpu")) else nullcontext
+
+
+def _unwrapped(tensor: torch.Tensor) -> list[torch.Tensor]:
+    local = local_tensor(tensor)
+    return list(inner_tensors(local).values()) if wraps(local) else [tensor]
 
 
 def _is_basic(index: object) -> bool:
