@@ -159,16 +159,16 @@ def test_values_that_are_no_tensors_are_assigned(store):
 
 
 @dataclasses.dataclass
-class ShardedTensor:
+class Holder:
     data: torch.Tensor
 
 
 @pytest.mark.parametrize(
     ("entry", "given", "message"),
     [
-        (ShardedTensor(torch.zeros(2)), {"w": torch.ones(2)}, "'w' is a ShardedTensor"),
-        (ShardedTensor(torch.zeros(2)), {}, "'w' is a ShardedTensor"),
-        ([ShardedTensor(torch.zeros(2))], {}, "'w' is a list"),
+        (Holder(torch.zeros(2)), {"w": torch.ones(2)}, "'w' is a Holder"),
+        (Holder(torch.zeros(2)), {}, "'w' is a Holder"),
+        ([Holder(torch.zeros(2))], {}, "'w' is a list"),
         (torch.optim.SGD([torch.zeros(1)]), {"w": {"state": {}}}, "'w' is a SGD"),
         (object(), {"w": torch.ones(2)}, "'w' is a object"),
         (torch.zeros(()), {"w": 0.5}, "'w' is a float, but its destination is a tensor"),

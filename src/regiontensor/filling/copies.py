@@ -59,7 +59,7 @@ class Copies:
             metas: The target's places on the meta device, with a name for each.
             eager: A hook is about to use the results, so it may apply an FP8 scale, and `view` must find them.
         """
-        written = {where[0] for copy in copies for where in _inner_places(copy.place)}
+        written = storages_at([copy.place for copy in copies])
         copies = [each for copy in copies for each in self.unwrapped(copy, written, eager)]
         wrappers = [where for where in metas if where[1] is None]
         if wrappers:
@@ -242,6 +242,10 @@ def place(tensor: torch.Tensor) -> Place:
 
 def _inner_places(where: Place) -> tuple[Place, ...]:
     return where[0] if type(where[0]) is tuple else (where,)
+
+
+def storages_at(places: Iterable[Place]) -> set[object]:
+    return {inner[0] for where in places for inner in _inner_places(where)}
 
 
 def storage_of(tensor: torch.Tensor) -> object:

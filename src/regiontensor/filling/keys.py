@@ -10,6 +10,7 @@ import torch
 
 from regiontensor.compat import EXTRA_STATE
 from regiontensor.errors import CheckpointError
+from regiontensor.filling.sharded import is_sharded
 from regiontensor.regions.operations import map_arguments
 
 _LISTED = 8
@@ -42,7 +43,7 @@ def check_dict(tensors: object) -> None:
 def _has_parts(name: str, entry: object) -> bool:
     """As `dcp.save` divides them: a list of plain values is one value."""
     if isinstance(entry, list | tuple):
-        return any(isinstance(part, torch.Tensor) or _has_parts(name, part) for part in entry)
+        return any(isinstance(part, torch.Tensor) or is_sharded(part) or _has_parts(name, part) for part in entry)
     return isinstance(entry, Mapping)
 
 

@@ -8,8 +8,9 @@ import torch
 
 from regiontensor.compat import without_overrides
 from regiontensor.errors import CheckpointError
-from regiontensor.filling.copies import Copies, Copy, Device, place
+from regiontensor.filling.copies import Copies, Copy, Device, place, storages_at
 from regiontensor.filling.keys import THROUGH_STATE_DICT, Keys, Owners, flattened, mismatch
+from regiontensor.filling.sharded import Sharded, is_sharded
 from regiontensor.regions.operations import tensors_in
 
 
@@ -31,6 +32,8 @@ class StateDictFilling:
             self._copies = Copies(device)
             wanted, given = flattened(target, self._owners), flattened(tensors)
             self._is_flat = not self._owners and isinstance(target, dict) and wanted.keys() == target.keys()
+            sharded = {name: wanted.pop(name) for name in self._owners if is_sharded(wanted[name])}
+            self._owners = {name: owner for name, owner in self._owners.items() if name not in sharded}
             places = {name: place(tensor) for name, tensor in wanted.items() if name not in self._owners}
             copies = [Copy(name, wanted[name], where, given[name]) for name, where in places.items() if name in given]
             filled = {copy.place for copy in copies}
@@ -38,6 +41,13 @@ class StateDictFilling:
             for name in self._owners:
                 copies += self._pair_value(name, wanted[name], given)
             missing = [name for name in wanted if name not in given and places.get(name) not in filled]
+            data = [place(entry.data) for entry in sharded.values() if isinstance(entry.data, torch.Tensor)]
+            written = storages_at([*filled, *data]) if sharded else ()
+            for entry in map(Sharded, sharded, sharded.values()):
+                copies += entry.copies(given, written)
+                missing += [key for key in dict.fromkeys(entry.keys) if key not in given and key not in wanted]
+                missing += entry.lost
+                wanted |= dict.fromkeys(entry.keys)
             self.keys = Keys(
                 [name for name in missing if name not in self.awaited], [name for name in given if name not in wanted]
             )
@@ -76,7 +86,10 @@ class StateDictFilling:
         if self._is_flat:
             return self._target
         owners: Owners = {}
-        return flattened(self._target, owners) | {name: owner for name, (owner, _) in owners.items()}
+        entries = flattened(self._target, owners)
+        for name, (owner, _) in owners.items():
+            entries[name] = entries[name].data if is_sharded(entries[name]) else owner
+        return entries
 
     @property
     def changes_entries(self) -> bool:
