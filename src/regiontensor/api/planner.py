@@ -127,8 +127,9 @@ class RemapLoadPlanner(LoadPlanner):
         missing, unexpected = self._filling.keys
         if missing and not self._allow_partial_load:
             entries = flattened(self._state_dict)
-            lines = listed("Missing", [name for name in missing if torch.is_tensor(entries[name])], unexpected)
-            if absent := [name for name in missing if not torch.is_tensor(entries[name])]:
+            absent = [name for name in missing if name in entries and not torch.is_tensor(entries[name])]
+            lines = listed("Missing", [name for name in missing if name not in absent], unexpected)
+            if absent:
                 lines += listed("Missing, and not a tensor", absent, unexpected)
                 lines.append("Put such values beside the converted tensors, or use a reader that has them.")
             raise CheckpointError("\n".join(["Pass allow_partial_load=True to load only the keys that match.", *lines]))
