@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from regiontensor.api.invert import invert as invert
+    from regiontensor.api.live import open_state_dict as open_state_dict
     from regiontensor.api.load import load as load
     from regiontensor.api.load import open_checkpoint as open_checkpoint
     from regiontensor.api.planner import RemapLoadPlanner as RemapLoadPlanner
@@ -32,6 +33,7 @@ _MODULES = {
     "load": "api.load",
     "load_into": "filling.targets",
     "open_checkpoint": "api.load",
+    "open_state_dict": "api.live",
     "recover": "io.commit",
     "save_checkpoint": "api.save",
     "tracing": "trace.factories",

@@ -168,6 +168,18 @@ def split_factor(placement: object) -> int | None:
     return getattr(placement, "split_factor", None)
 
 
+def device_types(group: Any) -> set[str]:
+    """Those that a process group has a backend for. A lone backend is gloo's, or else one for accelerators."""
+    if isinstance(group, torch.distributed.ProcessGroup):
+        return {device.type for device in group._device_types}
+    return {"cpu"} if group.name() == "gloo" else set()
+
+
+def tensor_count(storage: torch.UntypedStorage) -> int:
+    """How many tensors use `storage`."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
 def like(old: Any, values: torch.Tensor) -> torch.Tensor:
     """A tensor, parameter or DTensor with the class and attributes of `old`, whose local memory is `values`."""
     tensor: torch.Tensor

@@ -16,6 +16,7 @@ from web_server import WebServer
 
 import regiontensor as rt
 from regiontensor.distributed.fingerprints import Fingerprints
+from regiontensor.distributed.transport import Transport
 from regiontensor.io.local import LocalReader
 from regiontensor.trace.wrapping import value_of
 
@@ -192,7 +193,7 @@ def test_a_mistake_in_one_group_stops_the_others_before_they_write(four, checkpo
 def die(where, victim, checkpoint):
     target = blanks(convert(originals()))
     converted = convert(rt.open_checkpoint(checkpoint / "hf"))
-    owner, name = {"reading": (LocalReader, "read"), "exchanging": (dist, "batch_isend_irecv")}[where]
+    owner, name = {"reading": (LocalReader, "read"), "exchanging": (Transport, "exchange")}[where]
     with mock.patch.object(owner, name, lambda *_: os._exit(1)) if dist.get_rank() == victim else nullcontext():
         rt.load_into(target, converted, group=dist.group.WORLD, buffer_size=400)
 

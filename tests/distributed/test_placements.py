@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import regiontensor as rt
-from regiontensor.distributed.shards import selections
+from regiontensor.distributed.shards import Sharding, selections
 from regiontensor.trace.tensor import new
 from regiontensor.trace.wrapping import value_of
 
@@ -279,9 +279,9 @@ def test_a_placement_that_cannot_be_filled_is_refused(two, checkpoint, entry, mi
         assert words in error and "AssertionError" not in error
 
 
-def rows_held(rows, placements, mesh_shape, coordinate):
+def rows_held(rows, shardings, mesh_shape, coordinate):
     value = value_of(numbered(rows))
-    found = selections((rows,), placements, mesh_shape, coordinate, range(len(mesh_shape)))
+    found = selections((rows,), shardings, mesh_shape, coordinate)
     return [new(selection.of(value)).materialize().tolist() for selection in found]
 
 
@@ -298,5 +298,5 @@ def test_uneven_strided_shards_mean_what_fsdp_or_distribute_tensor_means(mesh_sh
         in_order = padded_chunk(
             strided._split_tensor(numbered(rows), outer, with_padding=False)[0][i], inner, j
         ).tolist()
-        assert rows_held(rows, [strided, Shard(0)], mesh_shape, (i, j)) == [fsdp, in_order]
+        assert rows_held(rows, [Sharding(0, 0, inner), Sharding(1, 0, 1)], mesh_shape, (i, j)) == [fsdp, in_order]
         assert len(fsdp) != len(in_order) or fsdp == in_order  # so the size of the local tensor settles it

@@ -17,7 +17,7 @@ from regiontensor.compat import running_reader, without_collection, without_over
 from regiontensor.dcp.delivery import Delivery
 from regiontensor.dcp.leaves import check_reader, in_checkpoint
 from regiontensor.distributed.collective import together
-from regiontensor.distributed.exchange import SharedPlan
+from regiontensor.distributed.plan import SharedPlan
 from regiontensor.errors import CheckpointError
 from regiontensor.filling.bindings import Bindings
 from regiontensor.filling.copies import Device
@@ -60,8 +60,17 @@ class RemapLoadPlanner(LoadPlanner):
             "buffer_size": buffer_size,
         }
 
-    def plan(self, target: Target | None = None, *, strict: bool = True, device: Device = "cpu") -> Plan:
+    def plan(
+        self,
+        target: Target | None = None,
+        *,
+        strict: bool = True,
+        device: Device = "cpu",
+        group: ProcessGroup | None = None,
+    ) -> Plan:
         """The plan of `load_into(target, tensors)`, or with no target that of `load(tensors)`. It reads no data.
+
+        With a `group`, all its ranks make the plan at once, and execute it at once.
 
         Example:
             >>> rt.save_checkpoint({"w": torch.arange(6.0).view(2, 3)}, "original")
@@ -72,15 +81,20 @@ class RemapLoadPlanner(LoadPlanner):
             >>> state
             {'row': tensor([3., 4., 5.])}
         """
-        filling = None if target is None else filling_of(target, self._tensors, strict, device)
-        outputs = fresh_outputs(self._tensors, device) if filling is None else filling.outputs
-        # Another kind of mapping may make new tensors each time that it is asked.
-        tensors = self._tensors if isinstance(self._tensors, dict) else dict(self._tensors)
-        is_flat = all(map(torch.is_tensor, tensors.values()))
-        sources = Bindings("source", lambda: tensors if is_flat else flattened(tensors))
+        with together(group):
+            filling = None if target is None else filling_of(target, self._tensors, strict, device, group)
+            outputs = fresh_outputs(self._tensors, device) if filling is None else filling.outputs
+            # Another kind of mapping may make new tensors each time that it is asked.
+            tensors = self._tensors if isinstance(self._tensors, dict) else dict(self._tensors)
+            is_flat = all(map(torch.is_tensor, tensors.values()))
+            sources = Bindings("source", lambda: tensors if is_flat else flattened(tensors))
+            destinations = Bindings("destination", dict if filling is None else filling.entries)
         if filling is None:
-            return Plan(outputs, check=sources.check, **self._options)
-        destinations = Bindings("destination", filling.entries)
+            if group is None:
+                return Plan(outputs, check=sources.check, **self._options)
+            values = {name: value for name, value, _ in outputs}
+            options = {"shares_reads": False, "converted": lambda: (values, ()), **self._options}
+            return SharedPlan(outputs, group, check=sources.check, **options)
 
         def check() -> None:
             sources.check()
@@ -91,14 +105,14 @@ class RemapLoadPlanner(LoadPlanner):
             if filling.changes_entries:
                 destinations.accept()
 
-        return Plan(outputs, check=check, finish=finish, **self._options)
+        return plan_of(filling, tensors, group, check=check, finish=finish, **self._options)
 
     def set_up_planner(
         self, state_dict: dict[str, Any], metadata: Metadata | None = None, is_coordinator: bool = False
     ) -> None:
         self._state_dict, self._metadata = state_dict, metadata or Metadata({})
         self._delivery: Delivery | None = None
-        self._plan: Plan | SharedPlan | None = None
+        self._plan: Plan | None = None
 
     def create_local_plan(self) -> LoadPlan:
         """Every mistake is found here, and `dcp.load` lets no rank write until all have come through."""
@@ -107,7 +121,7 @@ class RemapLoadPlanner(LoadPlanner):
             with together(reader.group):
                 self._match()
                 leaves = in_checkpoint(reader.path, self._converted())
-            self._plan = plan_of(self._filling, reader.group, leaves=leaves, **self._options)
+            self._plan = plan_of(self._filling, self._tensors, reader.group, leaves=leaves, **self._options)
             return LoadPlan([])
         with without_overrides(), without_collection():
             entries, none = self._metadata.state_dict_metadata, torch.Size([0])

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,9 @@ from regiontensor.api.load import OpenedCheckpoint
 from regiontensor.api.naming import choose_name, config_of, reads_from, source_in, with_named_weights
 from regiontensor.compat import without_collection
 from regiontensor.distributed.collective import from_first, place_in, together
-from regiontensor.distributed.fingerprints import checksums
+from regiontensor.distributed.fingerprints import Checksums
+from regiontensor.distributed.plan import SharedPlan
+from regiontensor.distributed.writers import share_of
 from regiontensor.errors import CheckpointError
 from regiontensor.filling.keys import check_dict
 from regiontensor.formats.headers import Checkpoint
@@ -24,7 +26,7 @@ from regiontensor.formats.replacing import Destination, ExtraFiles, check_extra_
 from regiontensor.formats.writing import Description, Shard, index_of, lay_out, parse_size
 from regiontensor.io.commit import Staging
 from regiontensor.io.file import File
-from regiontensor.io.output import MOST_OPEN, OutputFile
+from regiontensor.io.output import MOST_OPEN
 from regiontensor.io.paths import is_url
 from regiontensor.planning.destinations import FileRange
 from regiontensor.regions.layout import row_major
@@ -59,7 +61,7 @@ def save_checkpoint(
         overwrite: Replace the checkpoint in `directory`, which may be the one that `tensors` come from.
         sync: Return only when the files would survive a power cut. A save that replaces files always does.
         group: A process group whose ranks share a file system and all make this call with the same tensors. Each
-            writes an equal share of the bytes. If one fails, all raise.
+            writes what it holds of live tensors, and an equal share of the rest. If one fails, all raise.
         progress: Called with the bytes done and the bytes in all, of this rank's share.
         threads: How many threads read and write.
         buffer_size: The budget for staging buffers, in bytes.
@@ -113,7 +115,8 @@ def write_checkpoint(
         path, shard_size = local_path(directory), None if max_shard_size is None else parse_size(max_shard_size)
         values = {name: value_of(tensor, name) for name, tensor in tensors.items()}
         own = [Description(name, tuple(value.shape), value.dtype) for name, value in values.items()]
-        digests = checksums(values) if rank_count > 1 else {}
+        checksums = Checksums()
+        digests = {name: checksums.of(value.blocks) for name, value in values.items()} if rank_count > 1 else {}
     staging, destination = Staging(path, from_first(group, uuid.uuid4().hex)), Destination(str(path))
 
     shards: list[Shard] = []
@@ -149,7 +152,12 @@ def write_checkpoint(
             files = {
                 each.name: staging.file(each.name, each.size, b"" if rank else each.header, sync) for each in shards
             }
-            outputs = list(_share(values, shards, files, rank, rank_count))
+            placed = [
+                (name, values[name], FileRange(files[shard.name], position))
+                for shard in shards
+                for name, position in shard.positions.items()
+            ]
+            outputs, division = share_of(placed, rank, rank_count)
             if rank == 0:
                 index = {weights[-1]: index_of(shards)} if len(shards) > 1 else {}
                 for name, contents in {**extras, **index}.items():
@@ -160,12 +168,12 @@ def write_checkpoint(
                         files[name] = staging.file(name, len(contents), contents, sync)
             for _, value, (file, _) in outputs:
                 file.share += value.nbytes
-            plan = Plan(outputs, **options)
-        with together(group):
+        plan = Plan(outputs, **options) if group is None else SharedPlan(outputs, group, shares_reads=False, **options)
+        with together(group, division):
             for number, file in enumerate(files.values() if rank == 0 else ()):
                 if number < MOST_OPEN // 2 or not file.share:
                     file.create()
-            plan.execute(progress=progress)
+        plan.execute(progress=progress)
         with together(group), attempt.pop_all():
             if rank:
                 return Saved([], {}, [])
@@ -217,27 +225,6 @@ def _check_values(own: Mapping[str, object], first: Mapping[str, object]) -> Non
             f"The ranks disagree: {differing[0]!r} is made from other values here than on rank 0. Every rank must pass "
             "the whole checkpoint, not its own shard, and draw the same random numbers."
         )
-
-
-def _share(
-    values: Mapping[str, Value], shards: Sequence[Shard], files: Mapping[str, OutputFile], rank: int, rank_count: int
-) -> Iterator[tuple[str, Value, FileRange]]:
-    """The elements that start within this rank's part of all the data, taken in the order of the files."""
-    total = sum(shard.size - len(shard.header) for shard in shards)
-    first, last = total * rank // rank_count, total * (rank + 1) // rank_count
-    end = 0
-    for shard in shards:
-        output = files[shard.name]
-        for name, position in shard.positions.items():
-            value = values[name]
-            begin, end = end, end + value.nbytes
-            if first <= begin and end <= last:
-                yield name, value, FileRange(output, position)
-            elif first < end and begin < last:
-                width = value.dtype.itemsize
-                start, stop = (-((begin - byte) // width) for byte in (max(first, begin), min(last, end)))
-                if start < stop:
-                    yield name, value.flat_range(start, stop), FileRange(output, position + start * width)
 
 
 def _bytes_of(file: File) -> Value:

@@ -1,214 +1,235 @@
-"""Ranks that are to hold the same values each read a part of them, and send it to the others."""
+"""The messages of a plan over live shards: answering what other ranks asked for, and taking in their answers."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from itertools import pairwise, zip_longest
+import pickle
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-import torch.distributed as dist
 
-from regiontensor.compat import without_collection, without_overrides
-from regiontensor.distributed import fingerprints
-from regiontensor.distributed.collective import TAG, communicating, from_all, is_on_cpu, together
-from regiontensor.planning.destinations import Fresh, Memory, bounds_of
-from regiontensor.planning.locate import Absent
-from regiontensor.regions.layout import layout_of, reach
-from regiontensor.regions.values import Value
-from regiontensor.runtime.buffers import bind
-from regiontensor.runtime.plan import Plan, Progress, default_budget
+from regiontensor.algebra.nest import Loop
+from regiontensor.distributed.requests import Operand, Part, Request, Turn
+from regiontensor.distributed.splitting import assembled_from
+from regiontensor.distributed.state import OPENED
+from regiontensor.distributed.transport import Message, Transport, in_order
+from regiontensor.errors import CheckpointError
+from regiontensor.regions.blocks import Block
+from regiontensor.regions.deferred import Call
+from regiontensor.regions.layout import row_major
+from regiontensor.regions.live import Local
+from regiontensor.regions.sources import InMemory, Source
+from regiontensor.regions.values import REAL, Value, dense
+from regiontensor.runtime.buffers import new_bytes
+from regiontensor.runtime.plan import WholePlan
+from regiontensor.runtime.pool import Pool, Results
 
-_Output = tuple[str, Value, torch.Tensor]
-Message = list[torch.Tensor]
-"""Byte views of destinations, that travel together."""
+Asked = list[tuple[Turn, bytes]]
+"""What one rank wants of another, in order."""
 
-_LARGEST_MESSAGE = 16 << 20
-
-
-class _Team(NamedTuple):
-    """Ranks that hold the same outputs, and what each of them sends to all the others."""
-
-    ranks: tuple[int, ...]
-    messages: list[list[Message]]
-    message_size: int
+_ALIGNMENT = 64
 
 
-class SharedPlan:
-    """Like `Plan`, but every rank of `group` makes it at once, and executes it at once."""
+class _Range(NamedTuple):
+    """Bytes of memory that each run finds anew: of a live source, of an output by name, or of a buffer."""
+
+    memory: Hashable
+    start: int
+    length: int
+
+
+_Data = _Range | torch.Tensor | Value
+"""A value is still to be computed into the buffer for sending."""
+
+
+class _Step(NamedTuple):
+    messages: list[Message[Any]]
+    packing: "_Packing | None" = None
+    """It runs before the messages go."""
+
+    arrived: Sequence[tuple[Call, _Range]] = ()
+    """The results that are complete after them."""
+
+
+class _Packing(WholePlan):
+    def run(self, lent: Results) -> None:
+        self._bound(None, lent).run()
+
+
+def asked_of_each(requests: Sequence[Request], rank_count: int) -> list[Asked]:
+    asked: list[Asked] = [[] for _ in range(rank_count)]
+    for request in requests:
+        entry = request.turn, pickle.dumps((request.dtype, request.size, request.parts))
+        for peer in request.peers:
+            asked[peer].append(entry)
+    return asked
+
+
+class Exchange:
+    """Of one rank. It packs at most `round_size` bytes at a time, with plans that take `options`."""
 
     def __init__(
         self,
-        outputs: Sequence[tuple[str, Value, Any]],
-        group: dist.ProcessGroup,
-        *,
-        finish: Callable[[Mapping[str, torch.Tensor]], None],
-        **options: Any,
+        requests: Sequence[Request],
+        asked: Sequence[Asked],
+        rank: int,
+        round_size: int,
+        device: torch.device,
+        options: dict[str, Any],
     ) -> None:
-        self._group, self._finish = group, finish
-        self._teams: list[_Team] = []
-        with together(group), without_overrides(), without_collection():
-            placed = [(name, value, _allocated(value, destination)) for name, value, destination in outputs]
-            self._tensors = {name: tensor for name, _, tensor in placed}
-            offered, own = _offers(placed, fingerprints.Fingerprints(options.get("leaves", {})))
-        offers = from_all(group, (b"".join(offered), options.get("buffer_size") or default_budget()))
-        with together(group), without_overrides(), without_collection():
-            rank, budget = dist.get_rank(group), min(size for _, size in offers)
-            for ranks, held in _holders(offered, [digests for digests, _ in offers]):
-                shares = _shares(held, len(ranks))
-                own += [_part(*part) for part in shares[ranks.index(rank)]]
-                size = max(min(budget // len(ranks), _LARGEST_MESSAGE), 1)
-                if len(ranks) > 1:
-                    self._teams.append(_Team(ranks, [_messages(share, size) for share in shares], size))
-            self._own = Plan(own, **options)
-            for file in self._own.files:
-                if isinstance(file, Absent):
-                    file.open()  # a leaf with no file raises now, before another rank writes
+        self._rank, self._device = rank, device
+        self.served: set[Local] = set()
+        self._source, self._expression = cache(self._shard), cache(_expression)
+        self._known: dict[bytes, _Data] = {}
+        self._messages: defaultdict[tuple[Turn, bool], list[Message[_Data]]] = defaultdict(list)
+        """Arguments go first, and then answers."""
+        self._arrived: defaultdict[Turn, list[tuple[Call, _Range]]] = defaultdict(list)
+        for request in requests:
+            self._expect(request)
+        for peer, entries in enumerate(asked):
+            for turn, data in entries:
+                self._answer(peer, turn, data)
+        batches = [(key, *each) for key in sorted(self._messages) for each in _batches(self._messages[key], round_size)]
+        sizes = {
+            "sent": [place.start + place.length for _, _, packed in batches for _, place in packed],
+            "received": [place.start + place.length for own in self._arrived.values() for _, place in own],
+        }
+        self._buffers = {name: new_bytes(max(ends, default=0), device) for name, ends in sizes.items()}
+        self.buffer_size = sum(map(len, self._buffers.values()))
+        self._steps: list[_Step] = []
+        for (turn, are_answers), own in groupby(batches, lambda batch: batch[0]):
+            for _, messages, packed in own:
+                outputs = [("", value, self._sent(place, value.dtype)) for value, place in packed]
+                self._steps.append(_Step(messages, _Packing(outputs, **options) if outputs else None))
+            self._steps[-1] = self._steps[-1]._replace(arrived=self._arrived[turn] if are_answers else ())
+        del self._messages, self._known, self._source, self._expression
 
-    def execute(self, *, progress: Progress | None = None) -> None:
-        with together(self._group):
-            trade = _Trade(self._group, max([len(team.ranks) * team.message_size for team in self._teams], default=0))
-            self._own.execute(progress=progress)
-        with without_overrides(), torch.inference_mode():
-            for team in self._teams:
-                for messages in zip_longest(*team.messages):
-                    trade.round(team, messages)
-        with together(self._group):
-            torch.autograd.graph.increment_version(self._tensors.values())
-            if trade.failure is not None:
-                raise trade.failure
-        with together(self._group):
-            self._finish(self._tensors)
+    def _sent(self, place: _Range, dtype: torch.dtype) -> torch.Tensor:
+        return self._buffers["sent"].narrow(0, place.start, place.length).view(dtype)
 
-
-def _allocated(value: Value, destination: torch.Tensor | Fresh) -> torch.Tensor:
-    if isinstance(destination, Fresh):
-        destination = torch.empty(value.shape, dtype=value.dtype, device=destination.device)
-    bind([Memory(bounds_of(layout_of(destination)), destination.device, destination)])
-    return destination.detach()
-
-
-def _offers(outputs: list[_Output], prints: fingerprints.Fingerprints) -> tuple[dict[bytes, _Output], list[_Output]]:
-    """The outputs that can arrive as plain bytes, by fingerprint, and the rest."""
-    spans = sorted(
-        (tensor.data_ptr(), reach(layout_of(tensor)) * tensor.dtype.itemsize, name) for name, _, tensor in outputs
-    )
-    overlapping: set[str] = set()
-    end, furthest = 0, ""
-    for start, size, name in spans:
-        if start < end:
-            overlapping |= {name, furthest}
-        end, furthest = max((end, furthest), (start + size, name))
-    offered, rest = {}, []
-    for output in outputs:
-        name, value, tensor = output
-        plain = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg() or name in overlapping)
-        if plain and tensor.numel() and (digest := prints.of(name, value)):
-            offered[digest] = output
+    def _expect(self, request: Request) -> None:
+        turn, itemsize, length = request.turn, request.dtype.itemsize, request.size * request.dtype.itemsize
+        if request.place:
+            places = [_Range(("output", request.place[0]), at * itemsize, length) for at in request.place[1]]
         else:
-            rest.append(output)
-    return offered, rest
+            last = self._arrived[turn][-1][1] if self._arrived[turn] else _Range("received", 0, 0)
+            whole = _Range("received", _aligned(last.start + last.length), length * len(request.peers))
+            self._arrived[turn].append((request.call, whole))
+            places = [_Range("received", whole.start + index * length, length) for index in range(len(request.peers))]
+        self._messages[turn, True] += [Message(peer, self._rank, at) for peer, at in zip(request.peers, places)]
+        for index, peer in enumerate(request.peers if request.arguments else ()):
+            self._messages[turn, False] += [
+                Message(self._rank, peer, _bytes(rows[index])) for rows in request.arguments
+            ]
 
-
-def _holders(offered: dict[bytes, _Output], offers: list[bytes]) -> list[tuple[tuple[int, ...], list[_Output]]]:
-    """The outputs, grouped by the ranks that offered them. Every rank gets its groups in the same order."""
-    kind = np.dtype(f"S{fingerprints.SIZE}")
-    mine = np.frombuffer(b"".join(offered), kind)
-    matches = {digests: np.isin(mine, np.frombuffer(digests, kind)) for digests in set(offers)}
-    grouped: dict[bytes, list[_Output]] = {}
-    for output, column in zip(offered.values(), np.stack([matches[digests] for digests in offers], 1)):
-        grouped.setdefault(column.tobytes(), []).append(output)
-    return [
-        (tuple(np.frombuffer(column, bool).nonzero()[0].tolist()), sorted(grouped[column], key=lambda held: held[0]))
-        for column in sorted(grouped)
-    ]
-
-
-def _shares(outputs: list[_Output], count: int) -> list[list[tuple[_Output, int, int]]]:
-    """For each of `count` ranks, an equal share of the bytes, as outputs with a first and a last element."""
-    total = sum(value.nbytes for _, value, _ in outputs)
-    shares: list[list[tuple[_Output, int, int]]] = [[] for _ in range(count)]
-    passed = 0
-    for output in outputs:
-        size, width = output[1].nbytes, output[1].dtype.itemsize
-        first, last = passed * count // total, (passed + size - 1) * count // total
-        cuts = [(total * owner // count - passed) // width for owner in range(first + 1, last + 1)]
-        for owner, (start, stop) in enumerate(pairwise([0, *cuts, size // width]), first):
-            if start < stop:
-                shares[owner].append((output, start, stop))
-        passed += size
-    return shares
-
-
-def _flat(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
-    return tensor.as_strided((stop - start,), (1,), tensor.storage_offset() + start)
-
-
-def _part(output: _Output, start: int, stop: int) -> _Output:
-    name, value, tensor = output
-    return (
-        output if stop - start == tensor.numel() else (name, value.flat_range(start, stop), _flat(tensor, start, stop))
-    )
-
-
-def _messages(share: list[tuple[_Output, int, int]], size: int) -> list[Message]:
-    messages: list[Message] = []
-    room = 0
-    for (_, _, tensor), start, stop in share:
-        for piece in _flat(tensor, start, stop).view(torch.uint8).split(size):
-            if len(piece) > room:
-                messages.append([])
-                room = size
-            messages[-1].append(piece)
-            room -= len(piece)
-    return messages
-
-
-class _Trade:
-    """A rank that fails keeps taking its turns, since its peers wait for them. It tells them afterwards."""
-
-    def __init__(self, group: dist.ProcessGroup, buffer_size: int) -> None:
-        self._group, self._rank = group, dist.get_rank(group)
-        device = "cpu" if is_on_cpu(group) else torch.accelerator.current_accelerator()
-        with without_overrides():
-            self._buffer = torch.empty(buffer_size, dtype=torch.uint8, device=device)
-        self.failure: Exception | None = None
-
-    def round(self, team: _Team, messages: Sequence[Message | None]) -> None:
-        """Each rank of the team sends its one of `messages` to the others."""
-        operations, received = [], []
-        for index, (owner, message) in enumerate(zip(team.ranks, messages)):
-            if message is None:
-                continue
-            sizes = list(map(len, message))
-            direct = len(message) == 1 and message[0].device == self._buffer.device
-            slot = message[0] if direct else self._buffer.narrow(0, index * team.message_size, sum(sizes))
-            staged = [] if direct else list(zip(message, slot.split(sizes)))
-            if owner == self._rank:
-                self._copy([(copy, piece) for piece, copy in staged])
-                peers = [peer for peer in team.ranks if peer != owner]
-                operations += [dist.P2POp(dist.isend, slot, None, self._group, TAG, peer) for peer in peers]
+    def _answer(self, peer: int, turn: Turn, data: bytes) -> None:
+        """Ranks that ask alike get the same memory, so it is computed once."""
+        if (answer := self._known.get(data)) is None:
+            dtype, size, parts = pickle.loads(data)
+            arguments: list[torch.Tensor] = []
+            answer = self._value([self._block(part, arguments) for part in parts], dtype, size)
+            if arguments:
+                self._messages[turn, False] += [Message(peer, self._rank, _bytes(each)) for each in arguments]
             else:
-                received += staged
-                operations.append(dist.P2POp(dist.irecv, slot, None, self._group, TAG, owner))
-        # NCCL needs them in one batch. On the CPU, a batch would end at the first dead peer and leave the rest waiting.
-        pending = []
-        for batch in [[operation] for operation in operations] if self._buffer.is_cpu else [operations]:
-            with self._surviving(), communicating():
-                pending += dist.batch_isend_irecv(batch)
-        for work in pending:
-            with self._surviving(), communicating():
-                work.wait()
-        self._copy(received)
+                self._known[data] = answer
+        self._messages[turn, True].append(Message(self._rank, peer, answer))
 
-    def _copy(self, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        with self._surviving():
-            for destination, source in pairs if self.failure is None else ():
-                destination.copy_(source)
+    def _block(self, part: Part, arguments: list[torch.Tensor]) -> Block:
+        sources = []
+        for operand in part.operands:
+            if operand.token is None:
+                arguments.append(flat := torch.empty(operand.size, dtype=operand.dtype, device=self._device))
+                sources.append(Source(REAL, flat.shape, flat.dtype, InMemory(flat)))
+            else:
+                sources.append(self._source(operand))
+        return Block(part.nest, tuple(sources), self._expression(part.instructions, len(sources)))
 
-    @contextmanager
-    def _surviving(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.failure = self.failure or error
+    def _shard(self, operand: Operand) -> Source:
+        if (state := OPENED.get(operand.token or "")) is None:
+            raise CheckpointError(
+                f"Another rank needs {operand.name!r} from this one, which has dropped what `open_state_dict` gave it. "
+                "Keep that until the plan is made."
+            )
+        self.served.add(origin := Local(state, operand.name))
+        return Source(operand.name, state.shards[operand.name].shape, operand.dtype, origin, slices=operand.slices)
+
+    def _value(self, blocks: list[Block], dtype: torch.dtype, size: int) -> _Data:
+        """A run of a shard is sent from where it is."""
+        nest, sources, expression = blocks[0]
+        if len(blocks) == 1 and expression is None and nest.loops == (Loop(size, (1, 1)),):
+            if type(origin := sources[0].origin) is Local and origin.state.shards[origin.name].device == self._device:
+                return _Range(origin, nest.starts[1] * dtype.itemsize, size * dtype.itemsize)
+        return dense(row_major((size,), dtype), blocks)
+
+    def run(
+        self,
+        transport: Transport,
+        pool: Pool,
+        lent: Results,
+        outputs: dict[str, torch.Tensor],
+        placed: Callable[[int], None] | None,
+    ) -> None:
+        """Runs `pool` as answers come in. `placed` hears of the bytes that go straight into `outputs`."""
+
+        @cache
+        def memory(key: Any) -> torch.Tensor:
+            return self._buffers[key] if type(key) is str else _bytes(lent[key][0] if key in lent else outputs[key[1]])
+
+        def tensor(data: _Range | torch.Tensor) -> torch.Tensor:
+            return memory(data.memory).narrow(0, data.start, data.length) if isinstance(data, _Range) else data
+
+        def work(function: Callable[..., object], *arguments: object) -> None:
+            if transport.failure is None:
+                with transport.surviving():
+                    function(*arguments)
+
+        def take_in(arrived: Sequence[tuple[Call, _Range]]) -> None:
+            for call, place in arrived:
+                pool.supply(call, tensor(place).view(call.results[0].dtype))
+            pool.run()
+            for call, _ in arrived:
+                if call in pool.results:  # a block waits for more, and the buffer is about to be filled again
+                    pool.results[call] = [pool.results[call][0].clone()]
+
+        work(pool.run)
+        for messages, packing, arrived in self._steps:
+            if packing is not None:
+                work(packing.run, lent)
+            transport.exchange([Message(sender, receiver, tensor(data)) for sender, receiver, data in messages])
+            if placed and (ranges := [at for _, _, at in messages if type(at) is _Range and type(at.memory) is tuple]):
+                work(placed, sum([at.length for at in ranges]))
+            if arrived:
+                work(take_in, arrived)
+
+
+def _batches(
+    messages: list[Message[_Data]], limit: int
+) -> Iterator[tuple[list[Message[Any]], list[tuple[Value, _Range]]]]:
+    """The messages in order, and the values to compute first, whenever those fill the buffer for sending."""
+    batch: list[Message[Any]] = []
+    packed: dict[int, tuple[Value, _Range]] = {}
+    used = 0
+    for message in in_order(messages):
+        if isinstance(value := message.data, Value):
+            if id(value) not in packed:
+                if packed and used + value.nbytes > limit:
+                    yield batch, list(packed.values())
+                    batch, packed, used = [], {}, 0
+                packed[id(value)] = value, _Range("sent", used, value.nbytes)
+                used = _aligned(used + value.nbytes)
+            message = Message(message.sender, message.receiver, packed[id(value)][1])
+        batch.append(message)
+    yield batch, list(packed.values())
+
+
+def _expression(instructions: bytes, read_count: int) -> Any:
+    return assembled_from(pickle.loads(instructions), read_count)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def _bytes(contiguous: torch.Tensor) -> torch.Tensor:
+    return contiguous.detach().as_strided((contiguous.numel(),), (1,)).view(torch.uint8)

@@ -1,19 +1,21 @@
-"""Which part of a DTensor this rank holds. Only loads that meet a DTensor import this."""
+"""Which part of a DTensor a rank holds."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import product
 from math import prod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from regiontensor.algebra.nest import CACHE_SIZE, Loop, Nest, coalesce
 from regiontensor.compat import local_tensor, shard_order, split_factor
 from regiontensor.errors import CheckpointError
 from regiontensor.regions.layout import Layout, Shape, row_major
 from regiontensor.regions.values import Value, dense
+
+if TYPE_CHECKING:  # it takes half a second to import
+    from torch.distributed.tensor import DTensor
 
 
 class Runs(NamedTuple):
@@ -36,7 +38,15 @@ class Selection(NamedTuple):
             return dense(row_major(self.shape, value.dtype), [])
         if (box := _box(self, value.layout)) is not None:
             return Value(box, value.contents)
-        return dense(row_major(self.shape, value.dtype), value.read(_views(self, value.layout)))
+        return dense(row_major(self.shape, value.dtype), value.read(views(self, value.layout)))
+
+
+class Sharding(NamedTuple):
+    """A placement that is not `Replicate`: `axis` of the mesh divides `dimension` of the tensor."""
+
+    axis: int
+    dimension: int
+    factor: int
 
 
 class _Split(NamedTuple):
@@ -54,7 +64,7 @@ class Shards:
     def __init__(self) -> None:
         self._known: dict[object, Selection | None] = {}
 
-    def selection(self, name: str, tensor: DTensor) -> Selection | None:
+    def selection(self, name: str, tensor: "DTensor") -> Selection | None:
         """None if there is nothing to write: the rank is outside the mesh, and its local tensor is a stand-in."""
         key = id(tensor.device_mesh), tensor.placements, shard_order(tensor), tensor.shape, local_tensor(tensor).shape
         try:
@@ -63,42 +73,56 @@ class Shards:
             return self._known.setdefault(key, _selection(name, tensor))
 
 
-def _selection(name: str, tensor: DTensor) -> Selection | None:
-    mesh, shape, held = tensor.device_mesh, tensor.shape, local_tensor(tensor).shape
-    for placement in tensor.placements:
-        if not isinstance(placement, Replicate | Shard) and split_factor(placement) is None:
+def _selection(name: str, tensor: "DTensor") -> Selection | None:
+    held = local_tensor(tensor).shape
+    for selection in readings(name, tensor, shardings_of(name, tensor)):
+        if selection is not None:
+            return selection._replace(shape=held)
+    return Selection(held, ()) if 0 in held else None
+
+
+def shardings_of(name: str, tensor: "DTensor") -> tuple[Sharding, ...]:
+    """In the order that they apply."""
+    placements = tensor.placements
+    for placement in placements:
+        if not (placement.is_replicate() or placement.is_shard()) and split_factor(placement) is None:
             raise CheckpointError(
                 f"{name!r} is placed as {placement!r}, which does not say what each rank holds. "
                 "Redistribute it to Replicate or Shard first."
             )
-    coordinate = mesh.get_coordinate()
-    if coordinate is None:
-        return Selection(held, ()) if 0 in held else None
-    order = [axis for _, axes in shard_order(tensor) or () for axis in axes] or range(mesh.ndim)
-    candidates = list(selections(shape, tensor.placements, mesh.shape, coordinate, order))
-    for selection in candidates:
-        if selection.shape == held or (0 in selection.shape and 0 in held):
-            return selection._replace(shape=held)
-    raise CheckpointError(
-        f"{name!r} has shape {list(shape)} and placements {tensor.placements}, so this rank should hold "
-        f"{list(candidates[0].shape)}, but its local tensor is {list(held)}. Shards follow `torch.chunk`, and "
-        "`DTensor.from_local` needs `shape` and `stride` when they are uneven."
+    order = [axis for _, axes in shard_order(tensor) or () for axis in axes] or range(len(placements))
+    return tuple(
+        Sharding(axis, placement.dim % tensor.ndim, split_factor(placement) or 1)  # type: ignore[attr-defined]
+        for axis in order
+        if not (placement := placements[axis]).is_replicate()
     )
 
 
+def readings(name: str, tensor: "DTensor", shardings: Sequence[Sharding]) -> list[Selection | None]:
+    """This rank's `selections`, with None for those that its local tensor contradicts. Empty outside the mesh."""
+    mesh, shape, held = tensor.device_mesh, tensor.shape, local_tensor(tensor).shape
+    if (coordinate := mesh.get_coordinate()) is None:
+        return []
+    candidates = list(selections(shape, shardings, mesh.shape, coordinate))
+    found = [each if each.shape == held or (0 in each.shape and 0 in held) else None for each in candidates]
+    if not any(found):
+        raise CheckpointError(
+            f"{name!r} has shape {list(shape)} and placements {tensor.placements}, so this rank should hold "
+            f"{list(candidates[0].shape)}, but its local tensor is {list(held)}. Shards follow `torch.chunk`, and "
+            "`DTensor.from_local` needs `shape` and `stride` when they are uneven."
+        )
+    return found
+
+
 def selections(
-    shape: Shape, placements: Sequence[Placement], mesh_shape: Shape, coordinate: Sequence[int], order: Sequence[int]
+    shape: Shape, shardings: Sequence[Sharding], mesh_shape: Shape, coordinate: Sequence[int]
 ) -> Iterator[Selection]:
     """What the placements can mean, the likelier first.
 
     FSDP writes "after tensor parallel" as a strided shard. `distribute_tensor` applies the same placements from left
     to right. With uneven shards the two can differ, and only the size of the local tensor tells which it was.
     """
-    splits = [
-        _Split(placement.dim % len(shape), split_factor(placement) or 1, mesh_shape[axis], coordinate[axis])  # type: ignore[attr-defined]
-        for axis in order
-        if not isinstance(placement := placements[axis], Replicate)
-    ]
+    splits = [_Split(dimension, factor, mesh_shape[axis], coordinate[axis]) for axis, dimension, factor in shardings]
     if (nested := _as_nested(splits)) is not None:
         yield _select(shape, nested)
     yield _select(shape, splits)
@@ -159,18 +183,18 @@ def _box(selection: Selection, layout: Layout) -> Layout | None:
 
 
 @lru_cache(CACHE_SIZE)
-def _views(selection: Selection, layout: Layout) -> list[Nest]:
-    """Nests from the row-major addresses of the shard to the storage of the whole."""
-    dimensions = []
-    for runs, here, there in zip(selection.runs, row_major(selection.shape, layout.dtype).strides, layout.strides):
+def views(selection: Selection, layout: Layout, strides: Shape | None = None) -> list[Nest]:
+    """Nests from the addresses of the shard, which are row-major or have these `strides`, to the whole's storage."""
+    dimensions, strides = [], strides or row_major(selection.shape, layout.dtype).strides
+    for runs, here, there in zip(selection.runs, strides, layout.strides):
         nests, passed = [], 0
         for start, length, repeats, step in runs:
             loops = Loop(repeats, (length * here, step * there)), Loop(length, (here, there))
             nests.append(Nest((passed * here, start * there), loops))
             passed += repeats * length
         dimensions.append(nests)
-    views = []
+    found = []
     for chosen in product(*dimensions):
         starts = sum(nest.starts[0] for nest in chosen), layout.offset + sum(nest.starts[1] for nest in chosen)
-        views.append(coalesce(Nest(starts, tuple([loop for nest in chosen for loop in nest.loops]))))
-    return views
+        found.append(coalesce(Nest(starts, tuple([loop for nest in chosen for loop in nest.loops]))))
+    return found

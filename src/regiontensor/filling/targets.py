@@ -6,14 +6,17 @@ from typing import Any
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from regiontensor.compat import without_collection
+from regiontensor.compat import local_tensor, without_collection
 from regiontensor.distributed.collective import together
-from regiontensor.distributed.exchange import SharedPlan
+from regiontensor.distributed.plan import SharedPlan
 from regiontensor.filling.copies import Device
-from regiontensor.filling.keys import Keys
+from regiontensor.filling.keys import Keys, flattened
 from regiontensor.filling.module import ModuleFilling
 from regiontensor.filling.state_dict import StateDictFilling
+from regiontensor.regions.values import Value
 from regiontensor.runtime.plan import Plan, Progress
+from regiontensor.trace.tensor import RegionTensor
+from regiontensor.trace.wrapping import value_of
 
 Target = nn.Module | Mapping[str, Any]
 Filling = ModuleFilling | StateDictFilling
@@ -39,7 +42,8 @@ def load_into(
         strict: Refuse missing and unexpected keys. Otherwise they are returned, as from `load_state_dict`.
         device: Where a module's tensors on the meta device get their memory. A DTensor's mesh decides for it.
         group: A process group whose ranks all make this call. Those that hold the same shard divide its reads and
-            exchange the pieces. If one fails, all raise. Without it, nothing is communicated.
+            exchange the pieces, and live tensors come from the ranks that hold them. A rank that only sends gives an
+            empty dict as its target. If one fails, all raise. Without it, nothing is communicated.
         progress, threads, buffer_size: As for `load`.
 
     Example:
@@ -52,19 +56,28 @@ def load_into(
         [[0.0, 3.0], [1.0, 4.0], [2.0, 5.0]]
     """
     with together(group):
-        filling = filling_of(target, tensors, strict, device)
-    plan_of(filling, group, threads=threads, buffer_size=buffer_size).execute(progress=progress)
+        filling = filling_of(target, tensors, strict, device, group)
+    plan_of(filling, tensors, group, threads=threads, buffer_size=buffer_size).execute(progress=progress)
     return filling.keys
 
 
-def filling_of(target: Target, tensors: Mapping[str, Any], strict: bool, device: Device) -> Filling:
+def filling_of(
+    target: Target, tensors: Mapping[str, Any], strict: bool, device: Device, group: ProcessGroup | None = None
+) -> Filling:
     with without_collection():
         if isinstance(target, nn.Module):
             return ModuleFilling(target, tensors, strict, device)
-        return StateDictFilling(target, tensors, strict, device)
+        only_sends = group is not None and isinstance(target, Mapping) and not target
+        return StateDictFilling(target, tensors, strict and not only_sends, device)
 
 
-def plan_of(filling: Filling, group: ProcessGroup | None, **options: Any) -> Plan | SharedPlan:
+def plan_of(filling: Filling, tensors: Mapping[str, Any], group: ProcessGroup | None, **options: Any) -> Plan:
+    options.setdefault("finish", filling.finish)
     if group is None:
-        return Plan(filling.outputs, finish=filling.finish, **options)
-    return SharedPlan(filling.outputs, group, finish=filling.finish, **options)
+        return Plan(filling.outputs, **options)
+
+    def converted() -> tuple[dict[str, Value], list[str]]:
+        values = {name: value_of(each) for name, each in flattened(tensors).items() if isinstance(each, RegionTensor)}
+        return values, [name for name, entry in filling.entries().items() if local_tensor(entry) is not entry]
+
+    return SharedPlan(filling.outputs, group, converted=converted, **options)

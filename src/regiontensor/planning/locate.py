@@ -20,6 +20,7 @@ from regiontensor.regions.blocks import READ_LIMIT, Block, Contents, share_reads
 from regiontensor.regions.deferred import Call, Result, in_dependency_order
 from regiontensor.regions.expressions import Expression, Operand, substitute
 from regiontensor.regions.layout import row_major
+from regiontensor.regions.live import Local
 from regiontensor.regions.reductions import Reduction
 from regiontensor.regions.sources import Extent, InMemory, Source, Unbound
 from regiontensor.regions.values import Value, assembled, whole
@@ -45,12 +46,12 @@ class Absent(File):
 class Locator:
     """Rewrites blocks, and the calls behind them, until no source's origin has chunks.
 
-    With `load`, it narrows too: blocks compute the results of reductions that they read, from the slices that those
-    depend on. `load` computes a value as it was traced, without narrowing.
+    If it `narrows`, blocks compute the results of reductions that they read, from the slices that those depend on.
+    `load` computes a value as it was traced. Without it, a reduction that might need that is left whole.
     """
 
-    def __init__(self, leaves: Mapping[str, Source], load: Load | None = None) -> None:
-        self._leaves, self._load = leaves, load
+    def __init__(self, leaves: Mapping[str, Source], narrows: bool = False, load: Load | None = None) -> None:
+        self._leaves, self._narrows, self._load = leaves, narrows, load
         self._calls: dict[Call, Call] = {}
         self._seen: set[Call] = set()
         self._sliced = cache(lambda source, slices: replace(source, slices=slices))
@@ -61,6 +62,7 @@ class Locator:
         self.absent: list[Absent] = []
         self.devices: set[torch.device] = set()
         """Of the real tensors that are read."""
+        self.live: set[Local] = set()
         self.met_calls = False
 
     def locate(self, blocks: list[Block], window: float = inf) -> list[Block]:
@@ -91,11 +93,11 @@ class Locator:
 
     def _narrow(self, source: Source, result: Result, block: Block, read: int, is_once: bool) -> Contents | None:
         """`result` is `source`, located. Each block that reads it computes it again, so there is a limit."""
-        if self._load is None:
+        if not self._narrows:
             return None
         call = result.call
         if source not in self._narrowed:
-            load = partial(self._load, Value(call.results[result.index], whole(source)))
+            load = self._load and partial(self._load, Value(call.results[result.index], whole(source)))
             self._narrowed[source] = narrowed(call, result.index, self._sliced, load)
         if (contents := self._narrowed[source]) is None:
             return None
@@ -123,10 +125,13 @@ class Locator:
             for call in in_dependency_order([origin.call], self._seen):
                 arguments = [each._replace(blocks=self.locate(each.blocks)) for each in call.arguments]
                 self._calls[call] = dataclasses.replace(call, arguments=arguments) if arguments else call
-            return Source(name, shape, dtype, Result(self._calls[origin.call], origin.index))
+            return replace(source, origin=Result(self._calls[origin.call], origin.index))
         if type(origin) is not Unbound:
             if type(origin) is InMemory:
                 self.devices.add(origin.flat.device)
+            elif type(origin) is Local:
+                self.devices.add(origin.state.shards[origin.name].device)
+                self.live.add(origin)
             return source
         if (supplied := self._leaves.get(name)) is None:
             self.absent.append(Absent(source))

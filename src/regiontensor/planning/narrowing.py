@@ -12,7 +12,7 @@ from regiontensor.algebra.split import TooFragmented, check_size, divide, with_c
 from regiontensor.regions.blocks import Block, Contents, elementwise, then
 from regiontensor.regions.deferred import Argument, Call
 from regiontensor.regions.expressions import Expression, Operand, apply
-from regiontensor.regions.layout import CPU, Layout, Shape, broadcast, reach, row_major
+from regiontensor.regions.layout import CPU, Layout, Shape, broadcast, reach, row_major, with_layout
 from regiontensor.regions.operations import Kind, Operation, cast
 from regiontensor.regions.reductions import Reduce, Reducer, Reduction, Select, Selection, largest_magnitude
 from regiontensor.regions.sources import Repeats, Source
@@ -38,7 +38,7 @@ Whole = Callable[[], torch.Tensor]
 """Computes a result from whole operands, in the rare case that their slices cannot decide."""
 
 
-def narrowed(call: Call, index: int, sliced: Sliced, whole: Whole) -> Contents | None:
+def narrowed(call: Call, index: int, sliced: Sliced, whole: Whole | None) -> Contents | None:
     """The storage of a result of `call`, whose operands are located. None if it must run whole."""
     try:
         if isinstance(call.slicing, Selection):
@@ -48,7 +48,7 @@ def narrowed(call: Call, index: int, sliced: Sliced, whole: Whole) -> Contents |
         return None
 
 
-def _reduced(call: Call, reduction: Reduction, index: int, sliced: Sliced, whole: Whole) -> Contents | None:
+def _reduced(call: Call, reduction: Reduction, index: int, sliced: Sliced, whole: Whole | None) -> Contents | None:
     dimensions, reducer = reduction.dimensions, reduction.reducers[index]
     [(layout, _, blocks)], result = call.arguments, call.results[index]
     size, slices = prod(result.shape), row_major(tuple([layout.shape[each] for each in dimensions]), layout.dtype)
@@ -64,7 +64,7 @@ def _reduced(call: Call, reduction: Reduction, index: int, sliced: Sliced, whole
     # With one result, eager divides the row among its threads.
     if not (in_any_order or (reducer.in_order and is_row and size > 1)) or (length > LONGEST_SLICE and size > 1):
         return None
-    if size == 1 and may_tie and length <= LONGEST_SLICE:
+    if size == 1 and may_tie and (length <= LONGEST_SLICE or whole is None):
         return None
     outer = list(result.strides)
     for each in dimensions if len(outer) < len(layout.shape) else ():
@@ -79,6 +79,8 @@ def _reduced(call: Call, reduction: Reduction, index: int, sliced: Sliced, whole
         return _in_two_steps(call, parts, reducer, result, whole if may_tie else None)
     if sum([count(part.nest) for part in parts]) == size:
         return Contents(parts, size, result.dtype)
+    if in_any_order and len(parts) > _MOST_COMBINED:
+        return _combined_by_call(call, parts, reducer, result)
     return _combined(parts, reducer, size, result.dtype) if in_any_order else None
 
 
@@ -212,7 +214,6 @@ def _combination(reducer: Reducer, dtype: torch.dtype) -> Operation:
 
 def _combined(parts: list[Block], reducer: Reducer, size: int, dtype: torch.dtype) -> Contents:
     """For slices that lie in several blocks, as those at a padded edge do."""
-    check_size(len(parts), _MOST_COMBINED)
     contents = Contents([], size, dtype)
     for part in parts:
         both = elementwise(_combination(reducer, dtype), [contents.blocks, [part]], size)
@@ -221,11 +222,34 @@ def _combined(parts: list[Block], reducer: Reducer, size: int, dtype: torch.dtyp
     return contents
 
 
+def _combined_by_call(call: Call, parts: list[Block], reducer: Reducer, result: Layout) -> Contents:
+    """For slices that lie in very many blocks, as they do across the shards of a large job."""
+    places = [select(_as_stored(part.nest), [0]) for part in parts]
+    function = partial(_combine, reducer, places, result)
+    return Call(call.name, function, [_packed(parts, result.dtype)], [result], call.line).contents(0)
+
+
+def _combine(reducer: Reducer, places: list[Nest], layout: Layout, parts: torch.Tensor) -> list[torch.Tensor]:
+    assert reducer.combine is not None
+    result = parts.new_empty(prod(layout.shape))
+    is_set = torch.zeros_like(result, dtype=torch.bool)
+    for (starts, loops), part in zip(places, parts.split(list(map(count, places)))):
+        view = [loop.length for loop in loops], [loop.steps[0] for loop in loops], starts[0]
+        old, was_set, new = result.as_strided(*view), is_set.as_strided(*view), part.view(view[0])
+        old.copy_(torch.where(was_set, reducer.combine(old, new), new))
+        was_set.fill_(True)
+    return [with_layout(result, layout)]
+
+
+def _as_stored(nest: Nest) -> Nest:
+    return Nest(nest.starts, tuple(sorted(nest.loops, key=lambda loop: -max(map(abs, loop.steps[1:]), default=0))))
+
+
 def _packed(parts: list[Block], dtype: torch.dtype) -> Argument:
     """All their elements in one row, each block's in the order that they are stored in."""
     blocks, size = [], 0
-    for (starts, loops), sources, expression in parts:
-        loops = tuple(sorted(loops, key=lambda loop: -max(map(abs, loop.steps[1:]), default=0)))
+    for nest, sources, expression in parts:
+        starts, loops = _as_stored(nest)
         shape = tuple([loop.length for loop in loops])
         reads = [(start, [loop.steps[column] for loop in loops]) for column, start in enumerate(starts)]
         placed = strided(shape, (size, row_major(shape, dtype).strides), *reads[1:])

@@ -1,7 +1,7 @@
 """A plan's graph: which batches wait for which deferred calls, and an order that frees their results early."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +12,7 @@ from regiontensor.errors import UnsupportedRegionOp
 from regiontensor.planning.aliasing import lender, result_places
 from regiontensor.planning.batches import Batch, Piece, batches
 from regiontensor.planning.destinations import Destination, FileRange, Fresh, Memory, bounds_of
-from regiontensor.planning.locate import Load, Locator
+from regiontensor.planning.locate import Locator
 from regiontensor.planning.overlaps import depths
 from regiontensor.planning.rereads import share_operands
 from regiontensor.planning.tasks import TILE
@@ -20,7 +20,6 @@ from regiontensor.planning.windows import WINDOW, Staged, by_calls, shared_batch
 from regiontensor.regions.blocks import Block, Contents
 from regiontensor.regions.deferred import Call, Result, calls_of, in_dependency_order
 from regiontensor.regions.layout import CPU, footprint, layout_of, row_major
-from regiontensor.regions.sources import Source
 from regiontensor.regions.values import Value, through_flags
 
 Output = tuple[str, Value, Destination]
@@ -46,10 +45,12 @@ class Node:
 
 
 class Schedule:
+    """Whoever supplies results may first need the `urgent` outputs, so those wait only for what they read."""
+
     def __init__(
-        self, outputs: list[Output], nbytes: int, leaves: Mapping[str, Source], buffer_size: int, load: Load | None
+        self, outputs: list[Output], nbytes: int, locator: Locator, buffer_size: int, urgent: Sequence[Output] = ()
     ) -> None:
-        self.locator = Locator(leaves, load)
+        self.locator = locator
         self.nodes: list[Node] = []
         """Each comes after those that it waits for."""
         self.memories: dict[str, Memory] = {}
@@ -62,6 +63,8 @@ class Schedule:
         self._tile_size = min(TILE, max(buffer_size // 16, 1))
         self._scheduled: set[Call] = set()
         self._last_checked: object = None
+        if urgent:
+            self._add(urgent, [], is_urgent=True)
         given = {n: tensor for n, (_, _, tensor) in enumerate(outputs) if type(tensor) not in (Fresh, FileRange)}
         if depth := depths(given):  # type: ignore[arg-type]
             layers: defaultdict[int, list[Output]] = defaultdict(list)
@@ -81,7 +84,7 @@ class Schedule:
                 f"It counts bytes: give at least {16 * _SMALLEST_TILE}, or leave it out."
             )
 
-    def _add(self, outputs: list[Output], after: list[Node]) -> list[Node]:
+    def _add(self, outputs: Sequence[Output], after: list[Node], is_urgent: bool = False) -> list[Node]:
         """Gives the nodes that write `outputs`."""
         locate = self.locator.locate
         plain: list[Piece] = []
@@ -131,7 +134,7 @@ class Schedule:
         share_operands(list(in_dependency_order([call for needs in groups for call in needs], set(self._scheduled))))
         for needs in groups:
             # A call waits for what else its first user does, or its result would be held meanwhile.
-            supplied = [call for call in needs if call.function is None]
+            supplied = [call for call in needs if call.function is None and not is_urgent]
             for call in in_dependency_order(needs, self._scheduled):
                 if call.function is not None:
                     self._add_call(call, supplied, places.get(call))

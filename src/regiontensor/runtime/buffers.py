@@ -54,10 +54,10 @@ def bind(memories: Collection[Memory], checked: bool = False) -> dict[Memory, to
 def temporary(layout: Layout) -> torch.Tensor:
     """A new tensor for the use of a plan alone. The allocator would keep what each thread has freed."""
     size = (layout.offset + reach(layout)) * layout.dtype.itemsize
-    return with_layout(_new_bytes(size).view(layout.dtype), layout)
+    return with_layout(new_bytes(size).view(layout.dtype), layout)
 
 
-def _new_bytes(size: int, device: torch.device = CPU, pinned: bool = False) -> torch.Tensor:
+def new_bytes(size: int, device: torch.device = CPU, pinned: bool = False) -> torch.Tensor:
     if pinned or device != CPU or size < HUGE_PAGE * 3 // 4:
         return torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pinned)
     return torch.from_numpy(own_pages(size))
@@ -75,7 +75,7 @@ class Buffers:
         """At least `size` bytes."""
         buffer = self._held.get(key := (name, device))
         if buffer is None or buffer.nbytes < size:
-            buffer = self._held[key] = _new_bytes(-(-size // 64) * 64, device, pinned)
+            buffer = self._held[key] = new_bytes(-(-size // 64) * 64, device, pinned)
             self.allocations += 1
         return buffer
 

@@ -1,7 +1,7 @@
 """A plan: everything that a load or a save will read and compute, known before any of it is done."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from math import prod
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from regiontensor.io.file import File
 from regiontensor.io.resources import core_count, memory_size
 from regiontensor.planning.batches import Batch, Needs, jobs
 from regiontensor.planning.destinations import Fresh
+from regiontensor.planning.locate import Locator
 from regiontensor.planning.schedule import Output, Schedule
 from regiontensor.planning.tasks import RUN
 from regiontensor.regions.layout import CPU
@@ -22,7 +23,8 @@ from regiontensor.regions.ledger import LEDGER
 from regiontensor.regions.sources import Extent, Source
 from regiontensor.regions.values import Value
 from regiontensor.runtime.buffers import bind
-from regiontensor.runtime.pool import Limits, Pool
+from regiontensor.runtime.live import LiveSources
+from regiontensor.runtime.pool import Limits, Pool, Results
 from regiontensor.units import counted, size_text
 
 _SMALLEST_BUDGET, _BUDGET_A_CORE = 128 << 20, 32 << 20
@@ -61,6 +63,23 @@ def default_budget() -> int:
     return int(min(max(_SMALLEST_BUDGET, _BUDGET_A_CORE * core_count()), memory_size() / 4))
 
 
+def check_positive(option: str, number: object) -> None:
+    if number is not None and (not isinstance(number, int) or number < 1):
+        raise ValueError(f"{option} must be a positive integer, not {number!r}.")
+
+
+def counting(progress: Progress | None, total: int) -> Callable[[int], None] | None:
+    """A function that adds bytes to those done, and tells `progress`."""
+    done = 0
+
+    def finished(nbytes: int) -> None:
+        nonlocal done
+        assert progress is not None
+        progress(done := done + nbytes, total)
+
+    return progress and finished
+
+
 class Plan:
     """The reads and the arithmetic that fill some destinations. Making one reads no tensor data.
 
@@ -70,7 +89,8 @@ class Plan:
         {'w': tensor([1., 1.])}
     """
 
-    _narrows = True
+    _narrows, _is_look = True, False
+    _urgent: Sequence[Output] = ()
 
     def __init__(
         self,
@@ -83,16 +103,16 @@ class Plan:
         threads: int | None = None,
         buffer_size: int | None = None,
     ) -> None:
-        for option, number in ("threads", threads), ("buffer_size", buffer_size):
-            if number is not None and (not isinstance(number, int) or number < 1):
-                raise ValueError(f"{option} must be a positive integer, not {number!r}.")
+        check_positive("threads", threads)
+        check_positive("buffer_size", buffer_size)
         self._check, self._finish = check, finish
         self._threads, self._buffer_size = threads, buffer_size
         with without_overrides(), without_collection(), torch_threads(1):  # lookup tables are computed here
             outputs = list(outputs)
             nbytes = sum([value.nbytes for _, value, _ in outputs])
-            load = partial(_load, leaves) if self._narrows else None
-            self._schedule = Schedule(outputs, nbytes, leaves or {}, self._budget(nbytes), load)
+            locator = Locator(leaves or {}, self._narrows, partial(_load, leaves))
+            self._schedule = Schedule(outputs, nbytes, locator, self._budget(nbytes), self._urgent)
+            self._live = LiveSources(locator.live)
         if not allow_deferred and self.deferred:
             operation, line, _ = self.deferred[0]
             raise UnsupportedRegionOp(f"{operation} at {line} needs whole operands, and allow_deferred is False.")
@@ -183,8 +203,7 @@ class Plan:
         if ledger := LEDGER.get():
             ledger.read[user_line()] += self.bytes_read
         pool.run()
-        for device in self._gpus:
-            torch.accelerator.current_stream(device).synchronize()
+        self._synchronize()
         loaded = {name: pool.tensors[memory] for name, memory in self._schedule.memories.items()}
         if self._finish is not None:
             self._finish(loaded)
@@ -194,20 +213,23 @@ class Plan:
         """A run that is bound to the destinations, and has written nothing yet."""
         if self._check is not None:
             self._check()
-        schedule, done = self._schedule, 0
-        for absent in schedule.locator.absent:
+        for absent in self._schedule.locator.absent:
             absent.open()
+        return self._bound(counting(progress, self._schedule.nbytes))
 
-        def finished(nbytes: int) -> None:
-            nonlocal done
-            assert progress is not None
-            progress(done := done + nbytes, schedule.nbytes)
-
-        memories = schedule.memories.values()
+    def _bound(self, finished: Callable[[int], None] | None, lent: Results | None = None) -> Pool:
+        """It finds its live sources itself, unless they are `lent`."""
+        memories = self._schedule.memories.values()
         with without_overrides(), without_collection():
             tensors = bind(memories, checked=self._check is not None)
-            torch.autograd.graph.increment_version([each.given for each in memories if each.given is not None])
-            return Pool(schedule.nodes, tensors, self._limits(), self._gpus, progress and finished)
+            given = [each.given for each in memories if each.given is not None]
+            results = dict(self._live.bind(given, self._is_look) if lent is None else lent)
+            torch.autograd.graph.increment_version(given)
+            return Pool(self._schedule.nodes, tensors, results, self._limits(), self._gpus, finished)
+
+    def _synchronize(self) -> None:
+        for device in self._gpus:
+            torch.accelerator.current_stream(device).synchronize()
 
     @cached_property
     def _gpus(self) -> list[torch.device]:
@@ -267,6 +289,12 @@ class WholePlan(Plan):
     """One that runs every reduction on whole operands, and so never has to read them again."""
 
     _narrows = False
+
+
+class Look(Plan):
+    """One that tracing runs."""
+
+    _is_look = True
 
 
 def _load(leaves: Mapping[str, Source] | None, value: Value) -> torch.Tensor:

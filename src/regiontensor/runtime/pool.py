@@ -5,7 +5,7 @@ import heapq
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,6 +23,8 @@ _CALLS_AT_ONCE = 2
 """Each runs on as many threads as in eager, since their number can change how a sum is rounded."""
 
 _JOBS_A_THREAD, _SMALLEST_JOB, _LARGEST_JOB = 8, 4 << 20, 64 << 20
+
+Results = dict[Any, list[torch.Tensor]]
 
 
 class Limits(NamedTuple):
@@ -43,6 +45,7 @@ class Pool:
 
     Args:
         tensors: The destinations.
+        results: What live sources lend. The results of calls join them.
         gpus: Those that are read or written. Every thread uses the streams that are current now.
         finished: Called with the bytes that a job has put into destinations, from one thread at a time.
     """
@@ -51,12 +54,12 @@ class Pool:
         self,
         nodes: Sequence[Node],
         tensors: dict[Memory, torch.Tensor],
+        results: Results,
         limits: Limits,
         gpus: Sequence[torch.device],
         finished: Callable[[int], None] | None,
     ) -> None:
-        self.tensors, self._limits, self._finished = tensors, limits, finished
-        self.results: dict[Call, list[torch.Tensor]] = {}
+        self.tensors, self.results, self._limits, self._finished = tensors, results, limits, finished
         self._streams = [torch.accelerator.current_stream(device) for device in gpus]
         self._torch_threads = torch.get_num_threads()
         self._workers: dict[int, Worker] = {}

@@ -10,6 +10,7 @@ from regiontensor.regions.costs import PLAN, STEP, held_bytes, stored_bytes, was
 from regiontensor.regions.deferred import Call, Result, all_blocks, calls_of, in_dependency_order
 from regiontensor.regions.layout import row_major, without_repeats
 from regiontensor.regions.ledger import note_kept
+from regiontensor.regions.live import Live
 from regiontensor.regions.sources import Source, Unbound, Unreadable
 from regiontensor.regions.values import ASSEMBLY, Value, assembled
 from regiontensor.trace.looks import note_dropped, realized
@@ -128,11 +129,11 @@ def _compute(storage: Storage) -> bool:
 
 
 def _can_read(parts: list[tuple[list[Block], int]]) -> bool:
-    """Whether each list of blocks has that many elements, all written, and none from a leaf with no file."""
+    """Whether each list of blocks has that many elements, all written, and none from a leaf or a live tensor."""
     calls = _calls([block for blocks, _ in parts for block in blocks])
     parts = parts + [(each.blocks, prod(each.filled.shape)) for call in calls for each in call.arguments]
     origins = {type(source.origin) for blocks, _ in parts for block in blocks for source in block.sources}
-    return all(_fills(*part) for part in parts) and not origins & {Unbound, Unreadable}
+    return all(_fills(*part) for part in parts) and not origins & {Live, Unbound, Unreadable}
 
 
 def _is_kept(contents: Contents) -> bool:

@@ -11,8 +11,9 @@ from regiontensor.regions.costs import PLAN, READ, charge, held_bytes
 from regiontensor.regions.deferred import Argument, Call, calls_of, source_names
 from regiontensor.regions.layout import CPU, reach, row_major, with_layout
 from regiontensor.regions.ledger import LEDGER, note_kept
+from regiontensor.regions.live import by_state, live_in
 from regiontensor.regions.values import Value, of_real
-from regiontensor.runtime.plan import Plan
+from regiontensor.runtime.plan import Look, Plan
 
 _SMALL = 32
 """A result is kept at the first look if its call takes this many times its bytes."""
@@ -48,7 +49,8 @@ def look(outputs: list[Output]) -> None:
     _realizations += 1
     blocks = [block for _, value, _ in outputs for block in value.blocks]
     charge(blocks)
-    if calls := _unkept(blocks, lambda call: False):
+    live = live_in(blocks)  # what depends on them is not kept, since they change
+    if not live and (calls := _unkept(blocks, lambda call: False)):
         # A look at a shard of a result may compute only that. It then counts as a part of a look.
         sliced = any(call.slicing for call in calls)
         share = min(_cost(Plan(outputs)) / _cost(_plan_of(calls_of(blocks))), 1) if sliced else 1
@@ -56,7 +58,9 @@ def look(outputs: list[Output]) -> None:
             call.looks += share
         if due := list(filter(_is_due, _unkept(blocks, lambda call: _is_due(call) and not _is_cheap(call)))):
             _keep(due)
-    Plan(outputs).execute()
+    Look(outputs).execute()
+    for state, names in by_state(live).items():
+        state.note_look(names)
 
 
 def note_dropped(blocks: list[Block]) -> None:
