@@ -74,7 +74,7 @@ class Schedule:
             for level in sorted(layers):
                 self.nodes.append(barrier := Node([], (), earlier))
                 earlier = [barrier, *self._add(layers[level], [barrier])]
-            self.memories = {name: self.memories[name] for name, _, _ in outputs if name in self.memories}
+            self.memories = {name: self.memories[name] for name, _, _ in (*urgent, *outputs) if name in self.memories}
         else:
             self._add(outputs, [])
         moved = self.nbytes + sum([call.nbytes for call in self._scheduled])
