@@ -31,7 +31,9 @@ def meshes():
 
 def sharded(tensor, mesh, *placements):
     """A number stands for `Shard`, and None for `Replicate`. Nothing is communicated."""
-    placements = [Replicate() if each is None else Shard(each) if isinstance(each, int) else each for each in placements]
+    placements = [
+        Replicate() if each is None else Shard(each) if isinstance(each, int) else each for each in placements
+    ]
     return distribute_tensor(tensor.detach().contiguous().clone(), meshes()[mesh], placements, src_data_rank=None)
 
 

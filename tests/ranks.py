@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-PATIENCE = int(os.environ.get("P", 120))
+PATIENCE = 120
 """Seconds after which a rank counts as hung."""
 
 

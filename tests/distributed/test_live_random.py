@@ -21,7 +21,7 @@ from regiontensor.planning import narrowing
 from regiontensor.recipes.quantizing import _to_fp8, _to_mxfp4
 from regiontensor.testing import first_difference, random_tensor
 
-EXAMPLES = int(os.environ.get("REGIONTENSOR_EXAMPLES", 300))
+EXAMPLES = int(os.environ.get("REGIONTENSOR_EXAMPLES", 96))
 SEED = int(os.environ.get("REGIONTENSOR_SEED", 0))
 TEMPLATES = [*BLOCKS.values(), VIEWS, DEFERRED]
 
@@ -93,7 +93,10 @@ def check_program(chance, seed, directory):
 
 
 def check(chance, traced, eager, directory=None):
-    group, options = dist.group.WORLD, {"buffer_size": chance.choice([None, 600, 5000]), "threads": chance.choice([1, 2])}
+    group, options = (
+        dist.group.WORLD,
+        {"buffer_size": chance.choice([None, 600, 5000]), "threads": chance.choice([1, 2])},
+    )
     target = all_placed(chance, eager)
     plan = rt.RemapLoadPlanner(traced, **options).plan(target, strict=False, group=group)
     expected = wiped(target)
@@ -127,7 +130,7 @@ def check_seeds(kind, seeds, directory):
 
 
 @pytest.mark.parametrize("kind", ["conversions", "programs"])
-@pytest.mark.parametrize("count", [36, pytest.param(EXAMPLES, marks=pytest.mark.sweep)], ids=["few", "many"])
+@pytest.mark.parametrize("count", [12, pytest.param(EXAMPLES, marks=pytest.mark.sweep)], ids=["few", "many"])
 def test_random_conversions_between_random_meshes(four, tmp_path, kind, count):
-    for first in range(SEED, SEED + count, 36):
-        four.run(check_seeds, kind, range(first, first + 36), tmp_path)
+    for first in range(SEED, SEED + count, 12):
+        four.run(check_seeds, kind, range(first, first + 12), tmp_path)

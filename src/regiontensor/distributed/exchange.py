@@ -100,7 +100,9 @@ class Exchange:
         self._steps: list[_Step] = []
         for (turn, are_answers), own in groupby(batches, lambda batch: batch[0]):
             for _, messages, packed in own:
-                outputs = [(f"an answer at {place.start}", value, self._sent(place, value.dtype)) for value, place in packed]
+                outputs = [
+                    (f"an answer at {place.start}", value, self._sent(place, value.dtype)) for value, place in packed
+                ]
                 self._steps.append(_Step(messages, _Packing(outputs, **options) if outputs else None))
             self._steps[-1] = self._steps[-1]._replace(arrived=self._arrived[turn] if are_answers else ())
         del self._messages, self._known, self._source, self._expression
