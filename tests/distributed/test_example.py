@@ -14,7 +14,8 @@ torch.distributed.run.main()
 
 @pytest.mark.download
 @pytest.mark.parametrize(
-    ("example", "ranks"), [("load_fsdp_tensor_parallel.py", 6), pytest.param("resynchronise.py", 3, marks=pytest.mark.sweep)]
+    ("example", "ranks"),
+    [("load_fsdp_tensor_parallel.py", 6), pytest.param("resynchronise.py", 3, marks=pytest.mark.sweep)],
 )
 def test_smollm2_in_shards_gives_the_unsharded_logits(published, monkeypatch, tmp_path, example, ranks):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
