@@ -284,8 +284,8 @@ def test_no_hang(stored, tmp_path, program):
 
 
 def test_nodes_reuse_the_buffers_of_earlier_ones(stored, monkeypatch):
-    made, make = [], buffers._new_bytes
-    monkeypatch.setattr(buffers, "_new_bytes", lambda *given: made.extend(given[1:2]) or make(*given))
+    made, make = [], buffers.new_bytes
+    monkeypatch.setattr(buffers, "new_bytes", lambda *given: made.extend(given[1:2]) or make(*given))
     weights = torch.cat([stored[f"w{index}"] for index in range(12)])
     converted = {str(index): weights * 2 + weights[index].sum() for index in range(30)}
     assert rt.load(converted, threads=8)["3"][-1, -1] == 22

@@ -4,7 +4,7 @@ import pytest
 import torch
 from laziness import bytes_read, kept_bytes, plan_of, real
 
-from regiontensor.distributed.fingerprints import checksums
+from regiontensor.distributed.fingerprints import Checksums
 from regiontensor.regions.ledger import Ledger
 from regiontensor.trace.wrapping import value_of
 
@@ -12,10 +12,10 @@ from regiontensor.trace.wrapping import value_of
 def test_looks_at_a_maximum_read_once_and_change_nothing_else(opened, plans):
     w = opened(w=real(512, 512))["w"]
     largest = w.abs().max()
-    before = checksums({"w": value_of(w / largest)})
+    before = Checksums().of(value_of(w / largest).blocks)
     assert largest > 0 and largest.isfinite() and largest.item() == real(512, 512).abs().max()
     assert bytes_read(plans) == w.nbytes == plan_of(w / largest).bytes_read
-    assert largest.sources() == {"w"} and checksums({"w": value_of(w / largest)}) == before
+    assert largest.sources() == {"w"} and Checksums().of(value_of(w / largest).blocks) == before
 
 
 @pytest.mark.parametrize("reduce", [lambda w: w.amax(1), lambda w: w.amax(0), lambda w: w.sum(1), torch.sigmoid])
@@ -27,9 +27,9 @@ def test_many_items_of_one_result_compute_it_a_few_times(reduce, opened, plans):
 
 def test_a_loop_of_looks_stops_planning_and_sees_writes(opened, plans):
     scale, expected = (w.abs().amax(1) / 448 for w in (opened(w=real(400, 512))["w"], real(400, 512)))
-    before = checksums({"scale": value_of(scale)})
+    before = Checksums().of(value_of(scale).blocks)
     assert [scale[index].item() for index in range(400)] == expected.tolist() and len(plans) < 50
-    assert scale.sources() == {"w"} and checksums({"scale": value_of(scale)}) == before
+    assert scale.sources() == {"w"} and Checksums().of(value_of(scale).blocks) == before
     scale[1::2] *= 2
     expected[1::2] *= 2
     assert scale.tolist() == expected.tolist()
