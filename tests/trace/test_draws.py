@@ -8,7 +8,7 @@ import torch
 from laziness import check, kept_bytes, real
 
 import regiontensor as rt
-from regiontensor.distributed.fingerprints import checksums
+from regiontensor.distributed.fingerprints import Checksums
 from regiontensor.regions.ledger import Ledger
 from regiontensor.trace.wrapping import value_of
 
@@ -45,5 +45,5 @@ def test_replaying_leaves_the_generator_alone():
 
 def test_ranks_can_tell_that_their_draws_differ():
     w = rt.RegionTensor.leaf("w", (256, 256), torch.float32)
-    digests = [torch.manual_seed(seed) and checksums({"w": value_of(torch.rand_like(w))}) for seed in (0, 0, 1)]
+    digests = [torch.manual_seed(seed) and Checksums().of(value_of(torch.rand_like(w)).blocks) for seed in (0, 0, 1)]
     assert digests[0] == digests[1] != digests[2]
