@@ -101,6 +101,14 @@ def test_a_plan_follows_training_and_never_reads_memory_that_was_left(four, as_m
     four.run(follow_fsdp, as_module)
 
 
+def save_unopened(directory):
+    rt.save_checkpoint({"w": sharded(numbered(8), "line", 0)}, directory, group=dist.group.WORLD)
+
+
+def test_a_dtensor_that_was_not_opened_is_refused_with_the_way_out(four, tmp_path):
+    assert all("open_state_dict" in error for error in four.errors(save_unopened, tmp_path))
+
+
 def swap_in_place():
     state = {"w": sharded(w := numbered(8, 8), "line", 0)}
     rt.load_into(state, {"w": opened(**state)["w"].flip(0)}, group=dist.group.WORLD, buffer_size=64)

@@ -17,7 +17,6 @@ from regiontensor.compat import running_reader, without_collection, without_over
 from regiontensor.dcp.delivery import Delivery
 from regiontensor.dcp.leaves import check_reader, in_checkpoint
 from regiontensor.distributed.collective import together
-from regiontensor.distributed.plan import SharedPlan
 from regiontensor.errors import CheckpointError
 from regiontensor.filling.bindings import Bindings
 from regiontensor.filling.copies import Device
@@ -83,18 +82,14 @@ class RemapLoadPlanner(LoadPlanner):
         """
         with together(group):
             filling = None if target is None else filling_of(target, self._tensors, strict, device, group)
-            outputs = fresh_outputs(self._tensors, device) if filling is None else filling.outputs
+            fresh = fresh_outputs(self._tensors, device) if filling is None else []
             # Another kind of mapping may make new tensors each time that it is asked.
             tensors = self._tensors if isinstance(self._tensors, dict) else dict(self._tensors)
             is_flat = all(map(torch.is_tensor, tensors.values()))
             sources = Bindings("source", lambda: tensors if is_flat else flattened(tensors))
             destinations = Bindings("destination", dict if filling is None else filling.entries)
         if filling is None:
-            if group is None:
-                return Plan(outputs, check=sources.check, **self._options)
-            values = {name: value for name, value, _ in outputs}
-            options = {"shares_reads": False, "converted": lambda: (values, ()), **self._options}
-            return SharedPlan(outputs, group, check=sources.check, **options)
+            return plan_of(None, tensors, group, fresh, check=sources.check, **self._options)
 
         def check() -> None:
             sources.check()

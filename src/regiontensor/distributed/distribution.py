@@ -93,9 +93,10 @@ def _shards(
 ) -> dict[Selection, list[tuple[int, Shape | None, object]]]:
     """For each that is not empty: its ranks, with their strides and their meshes."""
     found: dict[Selection, list[tuple[int, Shape | None, object]]] = {}
+    distinct = {geometry for geometry, _ in reports}
     for geometry, members in reports:
         shape, _, strides, number, shardings, fits = geometry
-        alike = [other.fits for other, _ in reports if other.shardings == shardings]
+        alike = [other.fits for other in distinct if other.shardings == shardings]
         reading = next((index for index, all_ in enumerate(zip(*alike)) if all(all_)), fits.index(True))
         known: dict[Shape, Selection] = {}
         for rank, job_rank, meshes in members:

@@ -9,10 +9,10 @@ from regiontensor.algebra.compress import expand
 from regiontensor.algebra.nest import Nest, restrict, span
 from regiontensor.algebra.split import clip, without_limit
 from regiontensor.distributed.distribution import PITCH, Distribution
-from regiontensor.distributed.state import OpenedState
+from regiontensor.distributed.state import OPENED, OpenedState
 from regiontensor.planning.locate import Locator
 from regiontensor.regions.blocks import Block, Contents
-from regiontensor.regions.deferred import calls_of, in_dependency_order
+from regiontensor.regions.deferred import all_blocks, calls_of, in_dependency_order
 from regiontensor.regions.live import Live, live_in
 from regiontensor.regions.sources import Origin, Source
 
@@ -36,7 +36,8 @@ def group_state(origin: Origin) -> OpenedState | None:
 
 
 def group_states(blocks: list[Block]) -> set[OpenedState]:
-    return set(filter(None, map(group_state, live_in(blocks))))
+    """Those that `blocks` depend on. Most programs open none, and then no block is visited."""
+    return set(filter(None, map(group_state, live_in(all_blocks(blocks))))) if OPENED else set()
 
 
 @dataclass(eq=False, slots=True)

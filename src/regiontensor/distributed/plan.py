@@ -15,10 +15,11 @@ from regiontensor.distributed.collective import device_of, from_all, to_each, to
 from regiontensor.distributed.exchange import Exchange, asked_of_each
 from regiontensor.distributed.locating import group_states
 from regiontensor.distributed.replicas import Replicas
-from regiontensor.distributed.requests import ARGUMENT, Request, Requests
+from regiontensor.distributed.requests import Request, Requests
 from regiontensor.distributed.state import OPENED
 from regiontensor.distributed.transport import Transport
 from regiontensor.errors import CheckpointError
+from regiontensor.planning.destinations import Fresh
 from regiontensor.planning.locate import Absent
 from regiontensor.planning.overlaps import depths
 from regiontensor.planning.schedule import Output
@@ -61,6 +62,7 @@ class SharedPlan(Plan):
         **options: Any,
     ) -> None:
         self._group = group
+        self._fresh = [name for name, _, destination in outputs if type(destination) is Fresh]
         self._exchange: Exchange | None = None
         self._repeats: list[tuple[torch.Tensor, str]] = []
         with _planning(group):
@@ -135,8 +137,7 @@ class SharedPlan(Plan):
                 self._check()
             pool = self._bound(finished, lent := self._live.bind(given.values()))
             torch.autograd.graph.increment_version(given.values())
-            loaded = given or {name: pool.tensors[memory] for name, memory in self._schedule.memories.items()}
-            loaded = {name: tensor for name, tensor in loaded.items() if not name.startswith(ARGUMENT)}
+            loaded = given or {name: pool.tensors[self._schedule.memories[name]] for name in self._fresh}
             buffer = torch.empty(self._replicas.buffer_size, dtype=torch.uint8, device=self._device)
         with without_overrides(), torch.inference_mode(), _saying_if_written(bool(given and self._exchange)):
             if self._exchange is not None:

@@ -15,6 +15,7 @@ from regiontensor.distributed.distribution import PITCH
 from regiontensor.distributed.fingerprints import pickled
 from regiontensor.distributed.locating import (
     Holders,
+    Sharded,
     ShardLocator,
     in_shards,
     is_own,
@@ -37,8 +38,6 @@ from regiontensor.regions.values import dense
 
 WORTH_A_MESSAGE = 512 << 10
 """Bytes. A run this long travels alone, so that neither end has to copy it."""
-
-ARGUMENT = "<argument> "
 
 Turn = tuple[int, int]
 """A round, which fits the buffers, and a step in it. Arguments may need what an earlier step brings."""
@@ -96,10 +95,10 @@ class Requests:
         self._asked: Counter[int] = Counter()
         self._ready: dict[Call, Turn] = {}
         """The first turn that can use its result."""
-        self._sizes: dict[Call, Request] = {}
+        self._answered: dict[Call, Request] = {}
         self._seen: set[Call] = set()
         self._unsettled: list[list[Block]] = []
-        self._local = cache(lambda source: _local(source))
+        self._local = cache(_local)
         self._pickled = cache(lambda expression, read_count: pickled(flatten(expression, read_count)) or b"")
 
     def local_outputs(self, outputs: Sequence[Output], overlap: bool) -> list[Output]:
@@ -208,10 +207,8 @@ class Requests:
             block = self._split(block, held, holders, axes, output)
         nest, sources = block.nest, list(block.sources)
         for read in sharded_reads(block):
-            nest, sources[read] = (
-                shift(nest, 1 + read, -(nest.starts[1 + read] // PITCH * PITCH)),
-                self._local(sources[read]),
-            )
+            nest = shift(nest, 1 + read, -(nest.starts[1 + read] // PITCH * PITCH))
+            sources[read] = self._local(sources[read])
         return Block(coalesce(nest), tuple(sources), block.expression)
 
     def _split(self, block: Block, held: set[int], holders: Holders, axes: list[int], output: str | None) -> Block:
@@ -272,7 +269,7 @@ class Requests:
         blocks = self._fetched([whole], may_end_round=False)
         rows = torch.empty(prod(shape[: len(axes)]), prod(shape[len(axes) :]), dtype=term.dtype, device=self._device)
         value = dense(row_major(rows.shape, term.dtype), blocks)
-        self.arguments.append((f"{ARGUMENT}{len(self.arguments)}", value, rows))
+        self.arguments.append((f"<argument {len(self.arguments)}>", value, rows))
         return rows, self._first_turn(blocks)
 
     def _request(self, turn: Turn, holders: Holders, dtype: torch.dtype, size: int) -> Request:
@@ -283,7 +280,7 @@ class Requests:
                 return request
         peers = [ranks[0] if len(ranks) == 1 else self._least_asked(ranks, nbytes) for ranks in holders.ranks]
         self.requests.append(request := Request(turn, peers, dtype, Call("answer", None, (), (), "")))
-        self._ready[request.call], self._sizes[request.call] = (turn[0], turn[1] + 1), request
+        self._ready[request.call], self._answered[request.call] = (turn[0], turn[1] + 1), request
         if nbytes < WORTH_A_MESSAGE:
             self._packed[key] = request
         return request
@@ -301,7 +298,7 @@ class Requests:
         """Only now is it known how far apart the answers of a request lie."""
         (starts, loops), sources, expression = block
         for column, source in enumerate(sources, 1):
-            if type(source.origin) is Result and (request := self._sizes.get(source.origin.call)):
+            if type(source.origin) is Result and (request := self._answered.get(source.origin.call)):
                 closer = [(PITCH - request.size) * in_shards(loop.steps[column]) for loop in loops]
                 loops = tuple(
                     Loop(length, (*steps[:column], steps[column] - by, *steps[column + 1 :]))
@@ -316,7 +313,8 @@ def _remote_bytes(block: Block) -> int:
 
 
 def _local(source: Source) -> Source:
-    [origin] = sharded_reads(Block(Nest((), ()), (source,))).values()
+    origin = source.origin
+    assert isinstance(origin, Sharded)
     return Source(source.name, source.shape, source.dtype, Local(origin.state, origin.name), slices=source.slices)
 
 

@@ -1,6 +1,6 @@
 """`load_into`, and the choice between its two kinds of target."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -13,6 +13,7 @@ from regiontensor.filling.copies import Device
 from regiontensor.filling.keys import Keys, flattened
 from regiontensor.filling.module import ModuleFilling
 from regiontensor.filling.state_dict import StateDictFilling
+from regiontensor.planning.schedule import Output
 from regiontensor.regions.values import Value
 from regiontensor.runtime.plan import Plan, Progress
 from regiontensor.trace.tensor import RegionTensor
@@ -71,13 +72,22 @@ def filling_of(
         return StateDictFilling(target, tensors, strict and not only_sends, device)
 
 
-def plan_of(filling: Filling, tensors: Mapping[str, Any], group: ProcessGroup | None, **options: Any) -> Plan:
-    options.setdefault("finish", filling.finish)
+def plan_of(
+    filling: Filling | None,
+    tensors: Mapping[str, Any],
+    group: ProcessGroup | None,
+    fresh: Sequence[Output] = (),
+    **options: Any,
+) -> Plan:
+    """The plan of `filling`, or without one that of the `fresh` outputs, which each run allocates anew."""
+    outputs = fresh if filling is None else filling.outputs
+    options.setdefault("finish", filling and filling.finish)
     if group is None:
-        return Plan(filling.outputs, **options)
+        return Plan(outputs, **options)
 
     def converted() -> tuple[dict[str, Value], list[str]]:
         values = {name: value_of(each) for name, each in flattened(tensors).items() if isinstance(each, RegionTensor)}
-        return values, [name for name, entry in filling.entries().items() if local_tensor(entry) is not entry]
+        entries = filling.entries() if filling else {}
+        return values, [name for name, entry in entries.items() if local_tensor(entry) is not entry]
 
-    return SharedPlan(filling.outputs, group, converted=converted, **options)
+    return SharedPlan(outputs, group, shares_reads=filling is not None, converted=converted, **options)

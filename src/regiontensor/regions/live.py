@@ -7,7 +7,6 @@ import torch
 
 from regiontensor.errors import CheckpointError, user_line
 from regiontensor.regions.blocks import Block
-from regiontensor.regions.deferred import all_blocks
 from regiontensor.regions.layout import Shape
 from regiontensor.regions.sources import Chunk, Origin
 
@@ -72,10 +71,9 @@ class Live(Origin, frozen=True):
         return [Chunk((0,) * len(shape), shape, strides, Local(self.state, self.name))]
 
 
-def live_in(blocks: Sequence[Block]) -> list[Live]:
-    """All that `blocks` depend on."""
-    origins = [source.origin for block in all_blocks(blocks) for source in block.sources]
-    return [origin for origin in origins if type(origin) is Live]
+def live_in(blocks: Iterable[Block]) -> list[Live]:
+    """Those that `blocks` read directly."""
+    return [source.origin for block in blocks for source in block.sources if type(source.origin) is Live]
 
 
 def by_state(origins: Iterable[Live | Local]) -> dict[State, set[str]]:

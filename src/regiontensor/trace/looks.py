@@ -49,8 +49,9 @@ def look(outputs: list[Output]) -> None:
     _realizations += 1
     blocks = [block for _, value, _ in outputs for block in value.blocks]
     charge(blocks)
-    live = live_in(blocks)  # what depends on them is not kept, since they change
-    if not live and (calls := _unkept(blocks, lambda call: False)):
+    calls = _unkept(blocks, lambda call: False)
+    live = live_in([*blocks, *[block for call in calls for block in call.blocks]])
+    if calls and not live:  # what depends on live tensors is not kept, since they change
         # A look at a shard of a result may compute only that. It then counts as a part of a look.
         sliced = any(call.slicing for call in calls)
         share = min(_cost(Plan(outputs)) / _cost(_plan_of(calls_of(blocks))), 1) if sliced else 1

@@ -5,6 +5,7 @@ from math import prod
 
 import torch
 
+from regiontensor.compat import local_tensor
 from regiontensor.errors import CheckpointError
 from regiontensor.regions.layout import CPU, Layout, reach, with_layout
 from regiontensor.regions.operations import constant
@@ -22,6 +23,8 @@ def value_of(tensor: object, name: str = REAL) -> Value:
         raise TypeError(f"{name!r} is a {type(tensor).__name__}, not a tensor.")
     if tensor.is_meta:
         raise CheckpointError(f"{name!r} is on the meta device, so it has no values.")
+    if local_tensor(tensor) is not tensor:
+        raise TypeError(f"{name!r} is a DTensor. Take it from `open_state_dict(state_dict, group=...)` instead.")
     if tensor.layout != torch.strided or tensor.is_quantized or is_wrapper(tensor):
         raise TypeError(
             f"{name!r} is a {type(tensor).__name__} with no plain array of values. Convert it to one first."
